@@ -1,0 +1,1 @@
+"""The `fidicl` command: one thin module a subcommand."""

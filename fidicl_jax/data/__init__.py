@@ -1,0 +1,1 @@
+"""Examples, templates and users' files."""

@@ -1,0 +1,1 @@
+"""The fusion methods and the engine that runs them."""

@@ -1,0 +1,1 @@
+"""T5, its tokenizer and its checkpoints."""

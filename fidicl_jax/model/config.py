@@ -1,0 +1,31 @@
+"""The shape of a T5."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["relu", "gelu", "gelu_new", "silu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class T5Config:
+    """The defaults are T5 1.1's. T5 1.0 has ungated ReLU, and a tied, rescaled head."""
+
+    vocab_size: int
+    d_model: int
+    d_ff: int
+    num_heads: int
+    head_size: int
+    encoder_layers: int
+    decoder_layers: int
+    activation: Activation = "gelu_new"
+    gated: bool = True
+    tied_head: bool = False
+    rescale_output: bool = False
+    position_buckets: int = 32
+    max_distance: int = 128
+    norm_epsilon: float = 1e-6
+    dropout_rate: float = 0.1
+
+    @property
+    def d_heads(self) -> int:
+        return self.num_heads * self.head_size

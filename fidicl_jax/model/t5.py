@@ -1,0 +1,175 @@
+"""T5 1.0 and 1.1 in Flax NNX.
+
+Parameters are Hugging Face's tensors one for one, with each stack's layers on a leading axis and
+matrices as `[layer, in, out]`. Methods take one sequence. Residuals, norms and softmax are float32
+whatever the weights' type.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+from fidicl_jax.model import attention
+from fidicl_jax.model.attention import Bias, KeysValues, Source, product
+from fidicl_jax.model.config import T5Config
+
+States = Float[Array, "positions embed"]
+# Makes a parameter from its spread at initialisation (None for all ones) and its logical axes.
+NewParam = Callable[..., nnx.Param]
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+def _dense(x: Float[Array, "positions fan_in"], weights: nnx.Param) -> Array:
+    return product("ni,io->no", x, weights[...])
+
+
+class Norm(nnx.Module):
+    def __init__(self, config: T5Config, new: NewParam) -> None:
+        self.epsilon = config.norm_epsilon
+        self.scale = new(None, "embed")
+
+    def __call__(self, x: States) -> States:
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale[...]
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: T5Config, new: NewParam) -> None:
+        self.num_heads = config.num_heads
+        self.norm = Norm(config, new)
+        self.q = new((config.d_model * config.head_size) ** -0.5, "embed", "heads")
+        self.k = new(config.d_model**-0.5, "embed", "heads")
+        self.v = new(config.d_model**-0.5, "embed", "heads")
+        self.o = new(config.d_heads**-0.5, "heads", "embed")
+
+    def __call__(self, normed: States, *sources: Source) -> States:
+        mixed = attention.attend(self._split(_dense(normed, self.q)), sources)
+        return _dense(mixed.reshape(len(normed), -1), self.o)
+
+    def keys_values(self, states: States) -> KeysValues:
+        keys, values = (
+            self._split(_dense(states, weights)).swapaxes(0, 1).astype(weights.dtype)
+            for weights in (self.k, self.v)
+        )
+        return KeysValues(keys, values)
+
+    def source(self, states: States, bias: Bias, readers: int) -> Source:
+        """The cheaper of two exact ways for `readers` positions to attend to `states`."""
+        (keys, embed), inner = states.shape, self.k.shape[-1]
+        if readers * embed * (inner + self.num_heads * keys) < keys * inner * (embed + readers):
+            return attention.folded(states, self._split(self.k[...]), self._split(self.v[...]), bias)
+        return attention.projected(self.keys_values(states), bias)
+
+    def _split(self, x: Float[Array, "n joined"]) -> Float[Array, "n heads head_size"]:
+        return x.reshape(len(x), self.num_heads, -1)
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, config: T5Config, new: NewParam) -> None:
+        self.activation = config.activation
+        self.norm = Norm(config, new)
+        self.wi = new(config.d_model**-0.5, "embed", "mlp")
+        self.wi_linear = new(config.d_model**-0.5, "embed", "mlp") if config.gated else None
+        self.wo = new(config.d_ff**-0.5, "mlp", "embed")
+
+    def __call__(self, x: States) -> States:
+        normed = self.norm(x)
+        hidden = _ACTIVATIONS[self.activation](_dense(normed, self.wi))
+        if self.wi_linear is not None:
+            hidden *= _dense(normed, self.wi_linear)
+        return _dense(hidden, self.wo)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: T5Config, new: NewParam, *, decoder: bool) -> None:
+        self.self_attention = Attention(config, new)
+        if decoder:
+            self.cross_attention = Attention(config, new)
+        self.feed_forward = FeedForward(config, new)
+
+
+class Stack(nnx.Module):
+    def __init__(self, config: T5Config, new: NewParam, *, decoder: bool) -> None:
+        self.config, self.two_way = config, not decoder
+        depth = config.decoder_layers if decoder else config.encoder_layers
+        self.layers = Layer(config, partial(new, layers=depth), decoder=decoder)
+        self.position_table = new(config.d_model**-0.5, "buckets", "head_count")
+        self.final_norm = Norm(config, new)
+
+    def __call__(
+        self, layer_fn: Callable[[Layer, States, Any], States], x: States, per_layer: Any = None
+    ) -> States:
+        """Scans `layer_fn`, so that compile time does not grow with depth."""
+        x, _ = jax.lax.scan(
+            lambda x, step: (layer_fn(step[0], x, step[1]), None), x, (self.layers, per_layer)
+        )
+        return self.final_norm(x)
+
+    def position_bias(
+        self, queries: Int[Array, " positions"], keys: Int[Array, " keys"]
+    ) -> Float[Array, "heads positions keys"]:
+        reach = self.config.max_distance
+        buckets = attention.distance_buckets(
+            self.config.position_buckets, reach, two_way=self.two_way
+        )
+        offset = jnp.clip(keys[None, :] - queries[:, None], -reach, reach)
+        return self.position_table[...][buckets].T[:, offset + reach]
+
+
+class T5(nnx.Module):
+    """A pytree: pass it through `jax.jit` and `jax.grad`. Each `Param.axes` has logical names."""
+
+    def __init__(self, config: T5Config, rngs: nnx.Rngs) -> None:
+        sizes = {
+            "vocab": config.vocab_size,
+            "embed": config.d_model,
+            "mlp": config.d_ff,
+            "heads": config.d_heads,
+            "head_count": config.num_heads,
+            "buckets": config.position_buckets,
+        }
+
+        def new(spread: float | None, *axes: str, layers: int = 0) -> nnx.Param:
+            shape = tuple(sizes[axis] for axis in axes)
+            if layers:
+                axes, shape = ("layer", *axes), (layers, *shape)
+            if spread is None:
+                return nnx.Param(jnp.ones(shape), axes=axes)
+            return nnx.Param(spread * jax.random.normal(rngs.params(), shape), axes=axes)
+
+        self.config = config
+        self.embedding = new(1.0, "vocab", "embed")
+        self.encoder = Stack(config, new, decoder=False)
+        self.decoder = Stack(config, new, decoder=True)
+        self.head = None if config.tied_head else new(config.d_model**-0.5, "embed", "vocab")
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type that matrix products run in."""
+        return self.embedding.dtype
+
+    def embed(self, ids: Int[Array, " positions"]) -> States:
+        return self.embedding[...][ids].astype(jnp.float32)
+
+    def logits(self, hidden: States) -> Float[Array, "positions vocab"]:
+        if self.config.rescale_output:
+            hidden *= self.config.d_model**-0.5
+        if self.head is None:
+            return product("ne,ve->nv", hidden, self.embedding[...])
+        return _dense(hidden, self.head)
+
+
+def stays_float32(param: nnx.Param) -> bool:
+    """Norm scales and position tables feed no matrix product, so rounding them gains nothing."""
+    return not {"vocab", "heads", "mlp"} & set(param.axes)
