@@ -1,0 +1,95 @@
+"""Import a T5 from Hugging Face's format, and export it again."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from fidicl_jax.errors import InputError, quote
+from fidicl_jax.model import sharding, weights
+from fidicl_jax.model.files import CONFIG, locate
+from fidicl_jax.model.hf_config import read_config, write_config
+from fidicl_jax.model.record import RECORD, Record
+from fidicl_jax.model.t5 import T5
+from fidicl_jax.model.tensors import SAFETENSORS, list_tensors
+from fidicl_jax.model.tokenizer import SPIECE, TOKENIZER_CONFIG, Tokenizer
+
+_EXPORTED = {CONFIG, RECORD, SAFETENSORS, SPIECE, TOKENIZER_CONFIG}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is a Hub name or an absolute folder. `fingerprint` identifies what was loaded."""
+
+    name: str
+    model: T5
+    tokenizer: Tokenizer
+    record: Record
+    fingerprint: str
+
+
+def load_checkpoint(
+    name: str | Path, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None
+) -> Checkpoint:
+    """Loads a Hub name or a folder, with a copy of the weights on each device of `mesh`."""
+    if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
+        why = "T5 overflows in float16; " if jnp.dtype(dtype) == jnp.float16 else ""
+        raise InputError(f"{why}use float32 or bfloat16, not {jnp.dtype(dtype)}")
+    # The small files come first, so that a wrong model is refused before its weights download.
+    files = locate(name)
+    config, tying_certain = read_config(files)
+    tokenizer, record = Tokenizer.from_files(files), Record.from_files(files)
+    if tokenizer.size > config.vocab_size:
+        raise InputError(
+            f"{files.name}: the tokenizer needs {tokenizer.size} embedding rows, "
+            f"but the model has {config.vocab_size}"
+        )
+    model, tensors = weights.match(files.name, config, tying_certain, list_tensors(files))
+    sample = weights.fill(model, tensors, dtype, sharding.replicated(mesh or sharding.make_mesh()))
+    digest = hashlib.sha256(f"{model.config}{tokenizer.fingerprint}".encode() + sample)
+    return Checkpoint(files.name, model, tokenizer, record, digest.hexdigest()[:16])
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """A checkpoint's tokenizer, without fetching its weights."""
+    return Tokenizer.from_files(locate(name))
+
+
+def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    """Writes a folder that transformers loads. It may be new, empty or an earlier export."""
+    try:
+        present = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        if others := present - _EXPORTED if RECORD in present else present:
+            raise InputError(f"exporting to {folder} would delete {quote(min(others))}")
+        with _replacing(folder.resolve()) as new:
+            save_file(weights.unstack(checkpoint.model), new / SAFETENSORS, {"format": "pt"})
+            write_config(checkpoint.model.config, new)
+            checkpoint.tokenizer.save(new)
+            checkpoint.record.save(new)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot export to {folder}: {error}") from error
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """An empty folder, which takes the place of `folder` only if the block completes."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        yield new
+        try:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)

@@ -1,0 +1,104 @@
+"""A checkpoint's files, from a folder or the Hugging Face Hub."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from fidicl_jax.errors import InputError, quote
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Files:
+    name: str
+    folder: Path
+    on_hub: bool = False
+
+    def find(self, *choices: str) -> Path | None:
+        """The first of these files that the checkpoint has. No other is downloaded."""
+        for file in choices:
+            path = self.folder / file
+            if self.on_hub and not path.is_file():
+                self._download(file)
+            if path.is_file():
+                return path
+        return None
+
+    def lacks(self, what: str) -> InputError:
+        why = ", or it is not cached and the Hub cannot be reached" if self.on_hub else ""
+        return InputError(f"{self.name} has no {what}{why}")
+
+    def _download(self, file: str) -> None:
+        # A snapshot's folder is named after its commit, so all files come from the same one.
+        revision = self.folder.name
+        # The cache also remembers which files a commit lacks.
+        if hub.try_to_load_from_cache(self.name, file, revision=revision) is not None:
+            return
+        try:
+            hub.hf_hub_download(self.name, file, revision=revision)
+        except hub_errors.EntryNotFoundError:
+            return
+        except Exception as error:  # The HTTP client's errors share no base with the disk's.
+            raise InputError(f"cannot download {file} of {self.name}: {_brief(error)}") from error
+
+
+def locate(name: str | Path) -> Files:
+    """A folder if there is one of that name, and otherwise a model on the Hub."""
+    path = Path(name).expanduser()
+    if name == "":
+        raise InputError("the model's name is empty")
+    if path.is_dir():
+        return Files(str(path.absolute()), path.absolute())
+    if path.exists():
+        raise InputError(f"{name} is a file; name the model's folder")
+    inside_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+    if isinstance(name, Path) or inside_a_folder or not _HUB_NAME.fullmatch(name):
+        raise InputError(f"there is no model folder {quote(str(name), 200)}")
+    try:
+        return Files(name, Path(hub.hf_hub_download(name, CONFIG)).parent, on_hub=True)
+    except hub_errors.LocalEntryNotFoundError:
+        why = "it is not cached, and the Hugging Face Hub cannot be reached or refuses it"
+    except hub_errors.GatedRepoError:
+        why = "it is gated on the Hugging Face Hub; ask for access and set HF_TOKEN"
+    except (hub_errors.RepositoryNotFoundError, hub_errors.EntryNotFoundError):
+        why = "the Hugging Face Hub has no such model (a private one needs HF_TOKEN)"
+    except Exception as error:
+        why = f"the download failed: {_brief(error)}"
+    raise InputError(f"model {quote(name, 200)} is not a folder; {why}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for any failure, since a damaged one can make a parser raise anything."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is damaged or unreadable: {_brief(error)}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("not a JSON object")
+        return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _brief(error: Exception) -> str:
+    text = f"no {error}" if isinstance(error, KeyError) else str(error).strip()
+    return text.partition("\n")[0][:120] or type(error).__name__
