@@ -1,6 +1,7 @@
 """Import a T5 from Hugging Face's format, and export it again."""
 
 import hashlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,8 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
             write_config(checkpoint.model.config, new)
             checkpoint.tokenizer.save(new)
             checkpoint.record.save(new)
+            # safetensors makes its file readable by the owner alone.
+            shutil.copymode(new / CONFIG, new / SAFETENSORS)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot export to {folder}: {error}") from error
 

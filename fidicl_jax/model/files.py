@@ -1,6 +1,7 @@
 """A checkpoint's files, from a folder or the Hugging Face Hub."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,14 +54,15 @@ class Files:
 
 def locate(name: str | Path) -> Files:
     """A folder if there is one of that name, and otherwise a model on the Hub."""
-    path = Path(name).expanduser()
+    # Not `resolve`: a link's own name may be the one that the checkpoint is recognised by.
+    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
     if name == "":
         raise InputError("the model's name is empty")
     if path.is_dir():
-        return Files(str(path.absolute()), path.absolute())
+        return Files(str(path), path)
     if path.exists():
         raise InputError(f"{name} is a file; name the model's folder")
-    inside_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+    inside_a_folder = "/" in str(name) and path.parent.is_dir()
     if isinstance(name, Path) or inside_a_folder or not _HUB_NAME.fullmatch(name):
         raise InputError(f"there is no model folder {quote(str(name), 200)}")
     try:

@@ -23,7 +23,7 @@ _SIZES = [
 _FRACTIONS = [("norm_epsilon", "layer_norm_epsilon"), ("dropout_rate", "dropout_rate")]
 
 # What transformers assumes for a key that the file omits.
-_T5 = {
+_T5: dict[str, Any] = {
     "vocab_size": 32128,
     "d_model": 512,
     "d_ff": 2048,
@@ -37,7 +37,7 @@ _T5 = {
     "feed_forward_proj": "relu",
     "tie_word_embeddings": True,
 }
-_MT5 = _T5 | {
+_MT5: dict[str, Any] = _T5 | {
     "vocab_size": 250112,
     "d_ff": 1024,
     "num_heads": 6,
@@ -105,7 +105,8 @@ def write_config(config: T5Config, folder: Path) -> None:
     saved = {
         "model_type": "t5",
         "architectures": ["T5ForConditionalGeneration"],
-        **{key: getattr(config, field) for field, key, *_ in [*_SIZES, *_FRACTIONS]},
+        **{key: getattr(config, field) for field, key, _ in _SIZES},
+        **{key: getattr(config, field) for field, key in _FRACTIONS},
         "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
         "dense_act_fn": config.activation,
         "tie_word_embeddings": config.tied_head,

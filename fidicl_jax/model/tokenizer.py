@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.model.files import Files, read_json, reading, write_json

@@ -114,7 +114,7 @@ def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, sharding: S
             stacked[layer] = tensor = tensors[key].read()
             sample = np.linspace(0, tensor.size - 1, _SAMPLE, dtype=np.int64)
             digest.update(tensor.flat[sample].astype(np.float32).tobytes())
-        # Only a view: the copy to the device transposes several times faster than NumPy does.
+        # Only a view: the copy to the device does the transposing on its way.
         value = stacked.swapaxes(1, 2) if slot.transposed else stacked
         value = value if "layer" in slot.param.axes else value[0]
         # Waiting keeps a single parameter in flight.
