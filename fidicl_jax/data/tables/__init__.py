@@ -1,0 +1,16 @@
+"""Users' tables: CSV, TSV, JSON Lines, Parquet and xlsx in, predictions out."""
+
+from fidicl_jax.data.tables.cells import as_text
+from fidicl_jax.data.tables.output import check_output, write_predictions
+from fidicl_jax.data.tables.source import ReadOptions, Row
+from fidicl_jax.data.tables.table import Table, open_table
+
+__all__ = [
+    "ReadOptions",
+    "Row",
+    "Table",
+    "as_text",
+    "check_output",
+    "open_table",
+    "write_predictions",
+]

@@ -1,0 +1,77 @@
+"""Matching a file's column names to the roles that the caller needs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fidicl_jax.data.tables.cells import as_text
+from fidicl_jax.errors import InputError, quote
+
+_FLAGS = {"text": "--text-column", "label": "--label-column"}
+
+
+def name_key(name: Any) -> str:
+    """What is left of a name when case, outer spaces and the kind of word gap are ignored."""
+    return re.sub(r"[\s_-]+", "_", as_text(name).strip().casefold())
+
+
+def unique_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
+    """Keep the first use of each name; number its repeats, and name blanks by their position."""
+    used = set(reserved)
+    taken = used.union(names)
+    result = []
+    for position, name in enumerate(names, 1):
+        if not name or name in used:
+            stem = name or "column"
+            number = 2 if name else position
+            while (name := f"{stem}_{number}") in taken:
+                number += 1
+            taken.add(name)
+        used.add(name)
+        result.append(name)
+    return result
+
+
+def listing(names: Sequence[str], most: int = 16) -> str:
+    shown = ", ".join(quote(name, 30) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Each role's accepted column names, in order of preference."""
+
+    wanted: Mapping[str, Sequence[str]]
+    optional: Mapping[str, Sequence[str]]
+
+    def count(self, cells: Sequence[Any]) -> tuple[int, int]:
+        """How many wanted and how many optional roles the cells would fill as a header."""
+        keys = set(map(name_key, cells))
+        wanted, optional = (
+            sum(not keys.isdisjoint(map(name_key, names)) for names in roles.values())
+            for roles in (self.wanted, self.optional)
+        )
+        return wanted, optional
+
+    def locate(self, where: str, header: Sequence[str], hint: str = "") -> dict[str, int]:
+        """The position of each role's column. `hint` ends the message for a missing one."""
+        keys = [name_key(name) for name in header]
+        found = {}
+        for role, names in {**self.optional, **self.wanted}.items():
+            key = next((key for key in map(name_key, names) if key in keys), None)
+            if key is not None:
+                same = [name for name, other in zip(header, keys, strict=True) if other == key]
+                if len(same) > 1:
+                    raise InputError(
+                        f"{where}: the columns {listing(same)} could each be the {role}; "
+                        "rename all but one"
+                    )
+                found[role] = keys.index(key)
+            elif role in self.wanted:
+                remedy = f"Name it with {_FLAGS[role]}" if role in _FLAGS else "Add it"
+                raise InputError(
+                    f"{where}: no column {' or '.join(map(quote, names))}; "
+                    f"found {listing(header)}. {remedy}{hint}"
+                )
+        return found

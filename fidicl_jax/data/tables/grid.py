@@ -1,0 +1,91 @@
+"""What delimited files and sheets share: a header somewhere near the top, then rows of cells."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from fidicl_jax.data.tables.cells import as_text, is_blank
+from fidicl_jax.data.tables.columns import Roles, listing, name_key, unique_names
+from fidicl_jax.data.tables.source import Row, Source
+from fidicl_jax.errors import InputError, quote
+
+HEADER_SEARCH_ROWS = 100
+NO_HEADER_HINT = ". If the file has no header, pass --columns (--query-columns for queries alone)"
+
+
+class Record(NamedTuple):
+    where: str
+    cells: Sequence[Any]
+
+    @property
+    def names(self) -> list[str]:
+        return [as_text(cell).strip() for cell in self.cells]
+
+
+def header_rank(roles: Roles, index: int, cells: Sequence[Any]) -> tuple[int, ...]:
+    """Highest for the first row with the wanted names; failing that, for the nearest miss."""
+    wanted, optional = roles.count(cells)
+    return wanted, -index, optional, len(cells)
+
+
+def grid_source(
+    header: Sequence[str],
+    records: Callable[[], Iterator[Record]],
+    notes: dict[str, str],
+    surplus_remedy: str,
+) -> Source:
+    """Name the cells of `records`, which leaves out the header and the empty rows."""
+    names = unique_names(header)
+    keys = [name_key(name) for name in header]
+    width = len(header)
+    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
+
+    def rows() -> Iterator[Row]:
+        for where, cells in records():
+            # Joined files repeat their header. In a single column that could as well be data.
+            if named > 1 and all(
+                name_key(cell) == key for cell, key in zip([*cells, ""], keys, strict=False)
+            ):
+                notes.setdefault("repeat", f"{where}: skipped a row that repeats the column names")
+                continue
+            for index, cell in enumerate(cells[named:], named):
+                if is_blank(cell):
+                    continue
+                if index >= width:
+                    raise InputError(
+                        f"{where}: {quote(cell)} lies past the last of {width} columns; "
+                        f"{surplus_remedy}"
+                    )
+                notes.setdefault(
+                    "unnamed", f"{where}: {quote(cell)} is under no name; kept as {names[index]}"
+                )
+            if len(cells) < named:
+                notes.setdefault(
+                    "short",
+                    f"{where}: only {len(cells)} of {named} cells; missing cells are read as empty",
+                )
+            padded = [*cells[:width], *[""] * (width - len(cells))]
+            yield Row(where, dict(zip(names, padded, strict=True)))
+
+    return Source(rows, header, notes=notes)
+
+
+def headerless(columns: Sequence[str], records: Iterator[Record]) -> Iterator[Record]:
+    """The records of a file whose names were given. Should it have a header, that is no row."""
+    keys = [name_key(name) for name in columns]
+    for first in islice(records, 1):
+        own = [name_key(cell) for cell in first.cells]
+        if not any(key in keys for key in own if key):
+            yield first
+        elif own != keys:
+            raise InputError(
+                f"{first.where}: {listing(first.names)} looks like a header; "
+                "--columns is for files without one"
+            )
+    yield from records
+
+
+def title_note(header: Record, above: int) -> dict[str, str]:
+    """Rows above the header are usually a title, but the user should know they were left out."""
+    note = f"{header.where}: taken as the header; skipped {above} non-empty row(s) above it"
+    return {"title": note} if above else {}

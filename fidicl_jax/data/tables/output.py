@@ -1,0 +1,104 @@
+"""Writing each query's row with its prediction, in the format that the suffix names."""
+
+import csv
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fidicl_jax.atomic import replacing
+from fidicl_jax.data.tables.cells import as_json, as_text
+from fidicl_jax.data.tables.columns import unique_names
+from fidicl_jax.data.tables.parquet import infer_types, write_parquet
+from fidicl_jax.data.tables.source import Row
+from fidicl_jax.data.tables.table import Table
+from fidicl_jax.errors import InputError, quote, warn
+
+Numbers = Mapping[str, float] | None
+WritePrediction = Callable[[Row, str | None, Numbers, Numbers], None]
+_WriteCells = Callable[[Sequence[Any]], object]
+
+_NUMBERS = pa.map_(pa.string(), pa.float64())
+_ADDED = {"prediction": pa.string(), "scores": _NUMBERS, "probabilities": _NUMBERS}
+# Spreadsheets may trim leading space, and East Asian versions accept the full-width signs.
+_FORMULA = re.compile(r"[\t\r]|[\s\0]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NUMBER = re.compile(r" *[-+](\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)? *", re.ASCII)
+
+
+def check_output(path: Path) -> None:
+    """Fail now if predictions could not be written to `path` later."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: {'a folder' if path.is_dir() else 'a device'}, not a file")
+        if path.suffix.lower() not in _WRITERS:
+            raise InputError(f"{path}: unknown format; the name must end in {', '.join(_WRITERS)}")
+        if not path.parent.is_dir():
+            raise InputError(f"{path}: the folder {path.parent} does not exist")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{path}: the file is read-only")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+
+
+@contextmanager
+def write_predictions(path: Path, table: Table) -> Iterator[WritePrediction]:
+    """Give `write(row, prediction, scores, probabilities)`. The file appears only on success."""
+    check_output(path)
+    names = unique_names(table.columns, reserved=_ADDED)
+    for old, new in zip(table.columns, names, strict=True):
+        if old != new:
+            warn(f"{table.path}: its column {quote(old)} is written as {quote(new)}")
+
+    def write(row: Row, prediction: str | None, scores: Numbers, probabilities: Numbers) -> None:
+        own = [row.values[name] for name in table.columns]
+        write_cells([*own, prediction, _floats(scores), _floats(probabilities)])
+
+    writer = _WRITERS[path.suffix.lower()]
+    with replacing(path) as temporary, writer(temporary, [*names, *_ADDED], table) as write_cells:
+        yield write
+
+
+def _floats(numbers: Numbers) -> Numbers:
+    return None if numbers is None else {key: float(value) for key, value in numbers.items()}
+
+
+def _defused(cell: Any) -> str:
+    text = as_text(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+@contextmanager
+def _csv(path: Path, names: list[str], table: Table) -> Iterator[_WriteCells]:
+    # Excel reads a CSV as UTF-8 only if it starts with a byte-order mark.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_defused, names))
+        yield lambda cells: writer.writerow(map(_defused, cells))
+
+
+@contextmanager
+def _jsonl(path: Path, names: list[str], table: Table) -> Iterator[_WriteCells]:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        yield lambda cells: file.write(as_json(dict(zip(names, cells, strict=True))) + "\n")
+
+
+def _parquet(path: Path, names: list[str], table: Table) -> AbstractContextManager[_WriteCells]:
+    if table.source.schema is not None:
+        types = table.source.schema.types
+    else:
+        types = infer_types(len(table.columns), (list(row.values.values()) for row in table))
+    return write_parquet(path, pa.schema(zip(names, [*types, *_ADDED.values()], strict=True)))
+
+
+_WRITERS: dict[str, Callable[[Path, list[str], Table], AbstractContextManager[_WriteCells]]] = {
+    ".csv": _csv,
+    ".jsonl": _jsonl,
+    ".ndjson": _jsonl,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,46 @@
+"""What the reader of each format takes and gives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from fidicl_jax.errors import InputError
+
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_COLUMNS = 16_384  # as in Excel
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """What a file cannot say about itself. A format ignores the options it has no use for."""
+
+    encoding: str | None = None
+    separator: str | None = None  # "tab" and "\\t" mean a tab
+    columns: tuple[str, ...] | None = None  # names for a file with no header
+    quoting: bool = True
+    sheet: str | None = None
+
+
+class Row(NamedTuple):
+    where: str  # for messages: "train.csv, line 12"
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An opened file. Each call of `rows` reads it from the start."""
+
+    rows: Callable[[], Iterator[Row]]
+    # Names as written, perhaps blank or repeated; rows are keyed by their `unique_names`.
+    # Empty where each row names its own cells.
+    header: Sequence[str] = ()
+    schema: pa.Schema | None = None
+    # The first warning of each kind, collected while reading and given once for all passes.
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def check_row_size(where: str, characters: int) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise InputError(f"{where}: a row may hold at most {MAX_ROW_CHARACTERS:,} characters")
