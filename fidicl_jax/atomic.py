@@ -1,9 +1,27 @@
 """Replace a file whole or not at all."""
 
+import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from fidicl_jax.errors import InputError
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, before the work that would fill `path`."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: {'a folder' if path.is_dir() else 'a device'}, not a file")
+        if not path.parent.is_dir():
+            raise InputError(f"{path}: the folder {path.parent} does not exist")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{path}: the file is read-only")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
 
 
 @contextmanager

@@ -41,7 +41,9 @@ class Norm(nnx.Module):
         self.scale = new(None, "embed")
 
     def __call__(self, x: States) -> States:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale[...]
+        return (
+            x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale[...]
+        )
 
 
 class Attention(nnx.Module):
@@ -68,7 +70,9 @@ class Attention(nnx.Module):
         """The cheaper of two exact ways for `readers` positions to attend to `states`."""
         (keys, embed), inner = states.shape, self.k.shape[-1]
         if readers * embed * (inner + self.num_heads * keys) < keys * inner * (embed + readers):
-            return attention.folded(states, self._split(self.k[...]), self._split(self.v[...]), bias)
+            return attention.folded(
+                states, self._split(self.k[...]), self._split(self.v[...]), bias
+            )
         return attention.projected(self.keys_values(states), bias)
 
     def _split(self, x: Float[Array, "n joined"]) -> Float[Array, "n heads head_size"]:
@@ -97,6 +101,11 @@ class Layer(nnx.Module):
         if decoder:
             self.cross_attention = Attention(config, new)
         self.feed_forward = FeedForward(config, new)
+
+    def attend_to_self(self, x: States, bias: Bias) -> States:
+        normed = self.self_attention.norm(x)
+        own = attention.projected(self.self_attention.keys_values(normed), bias)
+        return self.self_attention(normed, own)
 
 
 class Stack(nnx.Module):

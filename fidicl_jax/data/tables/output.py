@@ -1,9 +1,7 @@
 """Writing each query's row with its prediction, in the format that the suffix names."""
 
 import csv
-import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fidicl_jax.atomic import replacing
+from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.data.tables.cells import as_json, as_text
 from fidicl_jax.data.tables.columns import unique_names
 from fidicl_jax.data.tables.parquet import infer_types, write_parquet
@@ -32,18 +30,9 @@ _NUMBER = re.compile(r" *[-+](\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)? *", re.ASCII)
 
 def check_output(path: Path) -> None:
     """Fail now if predictions could not be written to `path` later."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: {'a folder' if path.is_dir() else 'a device'}, not a file")
-        if path.suffix.lower() not in _WRITERS:
-            raise InputError(f"{path}: unknown format; the name must end in {', '.join(_WRITERS)}")
-        if not path.parent.is_dir():
-            raise InputError(f"{path}: the folder {path.parent} does not exist")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"{path}: the file is read-only")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+    check_writable(path)
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path}: unknown format; the name must end in {', '.join(_WRITERS)}")
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+"""Picks the subcommand, and turns bad input into a message and an exit status."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fidicl_jax.cli import terminal
+from fidicl_jax.errors import InputError
+
+COMMANDS = {
+    "demo": "classify a small built-in example, and time FiD against concatenation",
+    "predict": "classify a file from a few labelled rows",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="fidicl", description="Few-shot learning with FiD-ICL.")
+    parser.add_argument("--version", action="version", version=version("fidicl-jax"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    # Like Ctrl-C, a request to stop unwinds the stack, which removes half-written files.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for name, summary in COMMANDS.items():
+            # Abbreviated flags would break as soon as a later release added a similar one.
+            command = commands.add_parser(name, help=summary, allow_abbrev=False)
+            if argv and argv[0] == name:  # each command pays for its own imports only
+                module = importlib.import_module(f"fidicl_jax.cli.{name}")
+                command.description = module.__doc__
+                command.set_defaults(run=module.run)
+                module.add_arguments(command)
+        arguments = parser.parse_args(argv)
+        with terminal.messages():
+            arguments.run(arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, OSError) as error:
+        terminal.say(f"error: {error}", "red")
+        return 1
+    except KeyboardInterrupt:
+        terminal.say("interrupted")
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,28 @@
+"""Tokenised examples, with no layout tokens: what every source of data is turned into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+Ids = Int[np.ndarray, " tokens"]
+# A target or a choice, without EOS. A tuple, so that equal sets of choices can share a trie.
+Answer = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    input: Ids
+    target: Answer = ()
+    choices: tuple[Answer, ...] = ()
+    gold: int | None = None  # the target's place among the choices
+    span: tuple[int, int] | None = None  # the text within `input`, if it is not all of it
+    row: int | None = None  # the place in its source
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    task: str
+    supports: Sequence[Example]
+    queries: Sequence[Example]

@@ -1,0 +1,143 @@
+"""The three pure, differentiable functions behind scoring and training, and their arrays."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from fidicl_jax.model import attention
+from fidicl_jax.model.attention import KeysValues
+from fidicl_jax.model.t5 import T5, Layer, States
+
+# The planner fills these types with NumPy arrays, and compiled functions see JAX's. Static
+# checkers can follow only one of the two.
+AnyArray = Any
+NONE = -1  # padding, wherever an index is expected
+
+
+class Rows(NamedTuple):
+    """Segments packed side by side. A token attends to its own segment only.
+
+    There are no positions: T5 uses only their differences, which within a segment are those of the
+    columns. So all rows share one position bias.
+    """
+
+    ids: Int[AnyArray, "rows length"]
+    segment: Int[AnyArray, "rows length"]
+
+
+class Nodes(NamedTuple):
+    """The decoder's positions: a trie of the choices, in depth-first order."""
+
+    id: Int[AnyArray, "*queries nodes"]
+    parent: Int[AnyArray, "*queries nodes"]
+    depth: Int[AnyArray, "*queries nodes"]
+
+
+class Targets(NamedTuple):
+    """The tokens to score, each with the node that predicts it."""
+
+    node: Int[AnyArray, "*queries targets"]
+    id: Int[AnyArray, "*queries targets"]
+
+
+class Memory(NamedTuple):
+    """The support cache: the shots' cross-attention keys and values in every layer."""
+
+    pairs: KeysValues
+    shot: Int[AnyArray, " tokens"]
+
+
+def encode(model: T5, rows: Rows) -> Float[Array, "rows length embed"]:
+    length = rows.ids.shape[1]
+    columns = jnp.arange(length)
+    # One block's bias is built once, outside the layers. A longer row's would not fit.
+    whole = attention.block_size(length, length) == length
+    shared = model.encoder.position_bias(columns, columns) if whole else None
+
+    def encode_row(ids: Int[Array, " length"], segment: Int[Array, " length"]) -> States:
+        def bias(block: Int[Array, " block"]) -> Float[Array, "heads block length"]:
+            position = model.encoder.position_bias(block, columns) if shared is None else shared
+            return position + attention.mask(segment[block, None] == segment)
+
+        def layer_fn(layer: Layer, x: States, _: None) -> States:
+            x += layer.attend_to_self(x, bias)
+            return x + layer.feed_forward(x)
+
+        return model.encoder(layer_fn, model.embed(ids))
+
+    return jax.vmap(encode_row)(*rows)
+
+
+def gather(
+    states: Float[Array, "*rows embed"], tokens: Int[AnyArray, "*shape"]
+) -> Float[Array, "*shape embed"]:
+    """Finds tokens by their index in the flattened rows. Padding gets some state, to be masked."""
+    return states.reshape(-1, states.shape[-1])[jnp.maximum(tokens, 0)]
+
+
+def project(
+    model: T5, states: Float[Array, "tokens embed"], shot: Int[AnyArray, " tokens"]
+) -> Memory:
+    pairs = jax.lax.map(lambda part: part.keys_values(states), model.decoder.layers.cross_attention)
+    return Memory(pairs, shot)
+
+
+def decode(
+    model: T5,
+    memory: Memory | None,
+    states: Float[Array, "queries tokens embed"],
+    real: Bool[AnyArray, "queries tokens"],
+    nodes: Nodes,
+    shot_bias: Float[Array, "queries shots"] | None = None,
+) -> Float[Array, "queries nodes embed"]:
+    """Decodes each query's trie against its own `states` and the `memory` that all share.
+
+    `shot_bias` is added to the cross-attention logits of each shot's tokens.
+    """
+
+    def decode_query(own: States, real: Array, nodes: Nodes, shot_bias: Array | None) -> States:
+        depth, ancestors = nodes.depth, _ancestors(nodes.parent)
+        own_bias = attention.mask(real)[None, None]
+        if memory is not None:
+            lift = 0.0 if shot_bias is None else shot_bias[memory.shot]
+            memory_bias = jnp.where(memory.shot == NONE, attention.MASKED, lift)[None, None]
+
+        def self_bias(block: Int[Array, " block"]) -> Float[Array, "heads block nodes"]:
+            position = model.decoder.position_bias(depth[block], depth)
+            return position + attention.mask(ancestors[block])
+
+        def layer_fn(layer: Layer, x: States, cached: KeysValues | None) -> States:
+            x += layer.attend_to_self(x, self_bias)
+            cross = layer.cross_attention
+            sources = [cross.source(own, lambda _: own_bias, readers=len(x))]
+            if cached is not None:
+                sources.append(attention.projected(cached, lambda _: memory_bias))
+            x += cross(cross.norm(x), *sources)
+            return x + layer.feed_forward(x)
+
+        cache = None if memory is None else memory.pairs
+        return model.decoder(layer_fn, model.embed(nodes.id), cache)
+
+    return jax.vmap(decode_query)(states.astype(model.dtype), real, nodes, shot_bias)
+
+
+def target_log_probs(
+    model: T5, hidden: Float[Array, "queries nodes embed"], targets: Targets
+) -> Float[Array, "queries targets"]:
+    def score_query(hidden: States, targets: Targets) -> Float[Array, " targets"]:
+        logits = model.logits(hidden)
+        return logits[targets.node, targets.id] - jax.nn.logsumexp(logits, -1)[targets.node]
+
+    return jax.vmap(score_query)(hidden, targets)
+
+
+def _ancestors(parent: Int[Array, " nodes"]) -> Bool[Array, "nodes nodes"]:
+    """[i, j] holds if j is i or above it."""
+    node = jnp.arange(len(parent))
+    later = node[:, None] > node
+    # In depth-first order, j's subtree ends at the first later node whose parent precedes j.
+    end = jnp.where(later & (parent[:, None] < node), node[:, None], len(parent)).min(0)
+    return (node[:, None] >= node) & (node[:, None] < end)

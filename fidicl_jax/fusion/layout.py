@@ -1,0 +1,124 @@
+"""The one place where examples become the token sequences that the model sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fidicl_jax.data.examples import Answer, Example, Ids
+from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.fusion.methods import Method
+from fidicl_jax.model.record import LAYOUTS
+from fidicl_jax.model.tokenizer import EOS, Tokenizer
+
+
+def _join(*pieces: Sequence[int] | Ids) -> Ids:
+    return np.concatenate([np.asarray(piece, np.int32) for piece in pieces])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Markers and limits. Limits on inputs count the text alone; those on answers count EOS."""
+
+    input_marker: tuple[int, ...]
+    output_marker: tuple[int, ...]
+    query_start: tuple[int, ...]
+    query_end: tuple[int, ...]
+    shot_input: int = 256
+    shot_target: int = 64
+    query_input: int = 256
+    answer: int = 256
+    zero_shot_input: int = 1024
+    zero_shot_answer: int = 1024
+    cut_answers_keep_eos: bool = True
+
+    @classmethod
+    def named(cls, name: str, tokenizer: Tokenizer) -> "Layout":
+        if name not in LAYOUTS:
+            raise unknown("layout", name, LAYOUTS)
+        return cls(
+            input_marker=tuple(tokenizer.encode("# Input #")),
+            output_marker=tuple(tokenizer.encode("# Output #")),
+            query_start=(tokenizer.mark,) if name == "paper" else (),
+            query_end=() if name == "paper" else (EOS,),
+        )
+
+    def for_training(self) -> "Layout":
+        """The paper's meta-training and T0 limits."""
+        return replace(
+            self,
+            shot_input=252,
+            shot_target=60,
+            query_input=255,
+            answer=64,
+            zero_shot_answer=256,
+            cut_answers_keep_eos=False,
+        )
+
+    def input_limit(self, method: Method) -> int:
+        return self.zero_shot_input if method.shots == "ignored" else self.query_input
+
+    def labels(self, answer: Answer, method: Method) -> Answer:
+        """What the decoder is to produce for a choice or a target."""
+        return self._end(
+            answer, self.zero_shot_answer if method.shots == "ignored" else self.answer
+        )
+
+    def shot(self, example: Example) -> Ids:
+        """A shot with no input or no target leaves out that half, marker and all."""
+        pieces: list[Sequence[int] | Ids] = []
+        if len(example.input):
+            pieces += [self.input_marker, example.input[: self.shot_input]]
+        if example.target:
+            pieces += [self.output_marker, self._end(example.target, self.shot_target)]
+        return _join(*pieces)
+
+    def _end(self, answer: Answer, limit: int) -> Answer:
+        if self.cut_answers_keep_eos:
+            return (*answer[: limit - 1], EOS)
+        return (*answer, EOS)[:limit]
+
+
+class Pass(NamedTuple):
+    """One run of the decoder: it attends to `segments`, each encoded alone, and to any cache."""
+
+    segments: tuple[Ids, ...]
+    labels: tuple[Answer, ...]
+    span: tuple[int, int]  # the query's text within the first segment
+
+
+class Arrangement:
+    """How one method lays out one support set.
+
+    A query is scored by each of its `passes` against each of the `cached` sets of shots.
+    """
+
+    def __init__(self, method: Method, layout: Layout, supports: Sequence[Example]) -> None:
+        self.method, self.layout = method, layout
+        shots = [] if method.shots == "ignored" else [layout.shot(shot) for shot in supports]
+        if not shots and (method.pass_per_shot or method.shots == "paired"):
+            raise InputError(f"{method.name} needs at least one shot")
+        groups = [[shot] for shot in shots] if method.pass_per_shot else [shots]
+        self.cached: list[list[Ids]] = groups if method.shots == "cached" and shots else []
+        # For each pass, what stands before the query in each of its segments.
+        self.prefixes: list[list[Ids]] = [[_join(())]]
+        if method.shots == "joined":
+            self.prefixes = [[_join((), *group)] for group in groups]
+        elif method.shots == "paired":
+            self.prefixes = groups
+
+    def passes(self, query: Example, answers: Sequence[Answer]) -> list[Pass]:
+        layout = self.layout
+        start = () if self.method.shots == "ignored" else layout.query_start
+        text = query.input[: layout.input_limit(self.method)]
+        labels = tuple(layout.labels(answer, self.method) for answer in answers)
+        first, last = (min(edge, len(text)) + len(start) for edge in query.span or (0, len(text)))
+        return [
+            Pass(
+                tuple(_join(prefix, start, text, layout.query_end) for prefix in prefixes),
+                labels,
+                (len(prefixes[0]) + first, len(prefixes[0]) + last),
+            )
+            for prefixes in self.prefixes
+        ]

@@ -1,0 +1,99 @@
+"""Turns ragged token sequences into the padded arrays that the core functions take."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from fidicl_jax.data.examples import Ids
+from fidicl_jax.fusion.core import NONE, AnyArray, Nodes, Rows, Targets
+from fidicl_jax.fusion.trie import Trie
+from fidicl_jax.model.tokenizer import PAD
+
+
+def bucket(size: int, step: int) -> int:
+    """The least of `step` times 1, 2, 3, 4, 6, 8, 12, ... that holds `size`."""
+    steps = max(1, -(-size // step))
+    grain = 1 << max(0, (steps - 1).bit_length() - 2)
+    return -(-steps // grain) * grain * step
+
+
+def padded(
+    lines: Sequence[AnyArray], count: int, width: int, fill: int = NONE
+) -> Int[np.ndarray, "count width"]:
+    table = np.full((count, width), fill, np.int32)
+    for row, line in zip(table, lines, strict=False):
+        row[: len(line)] = line
+    return table
+
+
+class Packer:
+    """Deals segments into rows, longest first, and remembers where each token went."""
+
+    def __init__(self, segments: Sequence[Ids]) -> None:
+        self._segments = segments
+        self._waiting = sorted((len(segment), index) for index, segment in enumerate(segments))
+        self._starts = [0] * len(segments)
+        self.waiting_tokens = sum(map(len, segments))
+        self.packed_tokens = 0  # with padding
+
+    @property
+    def longest(self) -> int:
+        return self._waiting[-1][0] if self._waiting else 0
+
+    def take(self, count: int, length: int) -> Rows:
+        rows = Rows(
+            np.full((count, length), PAD, np.int32), np.full((count, length), NONE, np.int32)
+        )
+        for ids, segment in zip(*rows, strict=True):
+            used = 0
+            while fitting := bisect.bisect_left(self._waiting, (length - used + 1,)):
+                size, index = self._waiting.pop(fitting - 1)
+                ids[used : used + size] = self._segments[index]
+                segment[used : used + size] = index
+                self._starts[index] = self.packed_tokens + used
+                used += size
+            self.waiting_tokens -= used
+            self.packed_tokens += length
+        return rows
+
+    def tokens(self, groups: Sequence[Sequence[Ids]]) -> list[Ids]:
+        """Each group's token indices in all the rows taken. `groups` are the segments, in order."""
+        starts = iter(self._starts)
+        return [
+            np.concatenate([np.arange(0), *(next(starts) + np.arange(len(ids)) for ids in group)])
+            for group in groups
+        ]
+
+
+def shot_numbers(shots: Sequence[Ids]) -> Ids:
+    return np.repeat(np.arange(len(shots)), [len(shot) for shot in shots])
+
+
+class Queries(NamedTuple):
+    """The decoder's side of a batch: where each query's states are, and what to decode."""
+
+    tokens: Int[AnyArray, "*queries tokens"]
+    nodes: Nodes
+    targets: Targets
+
+
+def stack_queries(
+    tokens: Sequence[Ids], tries: Sequence[Trie], count: int, width: int, nodes: int
+) -> Queries:
+    # A trie has at most one target for each node but the root, and one EOS a node.
+    targets = 2 * nodes
+    return Queries(
+        padded(tokens, count, width),
+        Nodes(
+            padded([trie.nodes.id for trie in tries], count, nodes, PAD),
+            padded([trie.nodes.parent for trie in tries], count, nodes),
+            padded([trie.nodes.depth for trie in tries], count, nodes, 0),
+        ),
+        Targets(
+            padded([trie.targets.node for trie in tries], count, targets, 0),
+            padded([trie.targets.id for trie in tries], count, targets, PAD),
+        ),
+    )

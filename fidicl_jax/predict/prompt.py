@@ -1,0 +1,142 @@
+"""Turns users' rows into examples, and counts what was lost on the way."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from fidicl_jax.data.examples import Answer, Example
+from fidicl_jax.data.tables import as_text
+from fidicl_jax.data.templates import Template
+from fidicl_jax.errors import InputError, quote, warn
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.methods import Method
+from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.predict.task import Item
+
+_LISTED_TOKENS = 64
+_MUCH_UNKNOWN = 0.2
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A user's template or, without one, an instruction around the text.
+
+    The wording is in fields so that a saved classifier keeps the one it was fitted with.
+    """
+
+    template: str | None = None
+    before: str = "Text:"
+    after: str = "Which category does this text belong to?"
+    listing: str = "OPTIONS:"
+    bullet: str = "-"
+
+    @cached_property
+    def compiled(self) -> Template | None:
+        return None if self.template is None else Template(self.template)
+
+    @cached_property
+    def fields(self) -> list[str]:
+        """The columns that it reads."""
+        if self.compiled is None:
+            return ["text"]
+        if names := [name for name in self.compiled.variables if name != "choices"]:
+            return names
+        raise InputError(
+            f"the template {quote(self.template)} is no file and reads no column; "
+            "write one as in {{ text }}"
+        )
+
+    def read(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """Templates get numbers and lists as they are. A missing value is empty text."""
+        kept = () if self.template is None else (int, float, list, dict)
+        return {
+            name: cell if isinstance(cell, kept) and as_text(cell) else as_text(cell)
+            for name, cell in cells.items()
+        }
+
+
+class Tally(Counter[str]):
+    """Counts of rows by what happened to them."""
+
+    def report(self, kind: str, limit: int) -> None:
+        notes = {
+            "empty": "have no text, and so no prediction",
+            "cut": f"were cut to {limit:,} tokens",
+            "unknown": "have much text that is unknown to the tokenizer, and so to the model",
+            "unlearned": "have choices that are not the shots' labels, and were scored zero-shot",
+        }
+        for key, note in notes.items():
+            if self[key]:
+                warn(f"{self[key]:,} of {self['rows']:,} {kind} {note}")
+
+
+class Prompter:
+    def __init__(
+        self, prompt: Prompt, tokenizer: Tokenizer, layout: Layout, method: Method
+    ) -> None:
+        self.prompt, self.tokenizer, self.layout, self.method = prompt, tokenizer, layout, method
+        self.limit = layout.input_limit(method)
+        self._before = tokenizer.encode(prompt.before)
+        # Most rows share their choices.
+        self.answers = lru_cache(maxsize=16)(self._answers)
+        self._after = lru_cache(maxsize=16)(self._closing)
+
+    def example(self, item: Item, choices: tuple[str, ...], tally: Tally) -> Example | None:
+        """None for a row with no text."""
+        tally["rows"] += 1
+        template = self.prompt.compiled
+        if item.is_empty:
+            text = ""
+        elif template is None:
+            text = item.fields["text"]
+        else:
+            text = template.render({**item.fields, "choices": list(choices)}, item.where)
+        ids = self.tokenizer.encode(text)
+        if not ids:
+            tally["empty"] += 1
+            return None
+        before, after = ([], []) if template else (self._before, self._after(choices))
+        room = self.limit - len(before) - len(after)
+        tally["cut"] += len(ids) > room
+        if self.tokenizer.unk in ids:
+            tally["unknown"] += self.tokenizer.unknown_share(text) > _MUCH_UNKNOWN
+        try:
+            answers = self.answers(choices)
+        except InputError as error:
+            raise InputError(f"{item.where}: {error}" if item.choices else str(error)) from None
+        gold = choices.index(item.label) if item.label in choices else None
+        return Example(
+            np.array([*before, *ids[:room], *after], np.int32),
+            target=() if gold is None else answers[gold],
+            choices=answers,
+            gold=gold,
+            span=(len(before), len(before) + min(len(ids), room)),
+        )
+
+    def _answers(self, choices: Sequence[str]) -> tuple[Answer, ...]:
+        answers = tuple(tuple(self.tokenizer.encode(choice)) for choice in choices)
+        seen: dict[Answer, int] = {}
+        for index, (choice, answer) in enumerate(zip(choices, answers, strict=True)):
+            if not answer:
+                raise InputError(f"the choice {quote(choice)} is empty once tokenised")
+            first = seen.setdefault(self.layout.labels(answer, self.method), index)
+            if first != index:
+                how = "tokenise alike" if answers[first] == answer else "are alike once truncated"
+                shown = quote(self.tokenizer.decode(answer))
+                raise InputError(
+                    f"the choices {quote(choices[first])} and {quote(choice)} {how} "
+                    f"(the model sees {shown}); rename one"
+                )
+        return answers
+
+    def _closing(self, choices: Sequence[str]) -> list[int]:
+        prompt = self.prompt
+        names = self.tokenizer.encode(" ".join(f"{prompt.bullet} {name}" for name in choices))
+        listed = [*self.tokenizer.encode(prompt.listing), *names]
+        return self.tokenizer.encode(prompt.after) + (
+            listed if len(names) <= _LISTED_TOKENS else []
+        )

@@ -1,0 +1,64 @@
+from functools import cache
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.model.checkpoint import load_checkpoint
+from tests.fusion.cases import CHOICES, QUERIES, SHOTS, assert_close, score
+from tests.oracle import Oracle
+
+
+@cache
+def both(name):
+    return load_checkpoint(name), Oracle(name)
+
+
+def check(name, method, shots=SHOTS, queries=QUERIES, layout="paper"):
+    ours, oracle = both(name)
+    expected = [oracle.passes(method, shots, *query, layout).mean(0) for query in queries]
+    assert_close(score(ours, method, shots, queries, layout=layout), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("folder", ["tiny_folder", "tiny_v10_folder"])
+def test_tiny_models(request, folder, method):
+    check(request.getfixturevalue(folder), method)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_t5_layout(tiny_folder, method):
+    check(tiny_folder, method, layout="t5")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_flan_t5_small(method):
+    check("google/flan-t5-small", method)
+
+
+def test_original_t5_small():
+    check("google-t5/t5-small", "fid")
+
+
+@pytest.mark.parametrize("method", ["zero-shot", "concat", "fid"])
+def test_truncation_and_attention_in_blocks(tiny_folder, method):
+    long = " ".join(f"word {n}" for n in range(600))
+    shots = [(long, long), (long[5:], "short"), *SHOTS]
+    check(tiny_folder, method, shots, [(long, ["yes", long[:1200]])])
+
+
+def test_summed_probability_and_length_normalisation(tiny_folder):
+    ours, oracle = both(tiny_folder)
+    passes = oracle.passes("ensemble", SHOTS, *QUERIES[0]).astype(np.float64)
+    lengths = np.array([len(oracle.ids(choice)) + 1 for choice in CHOICES])
+    summed = score(ours, "ensemble", ensemble_rule="sum-prob")[0]
+    np.testing.assert_allclose(np.exp(summed), np.exp(passes).sum(0), rtol=1e-3)
+    normalised = score(ours, "ensemble", length_normalize=True)[0]
+    np.testing.assert_allclose(normalised, passes.mean(0) / lengths, atol=1e-3)
+
+
+def test_bfloat16_stays_near_float32():
+    name = "google/flan-t5-small"
+    rounded = load_checkpoint(name, dtype=jnp.bfloat16)
+    assert_close(score(rounded, "fid"), score(both(name)[0], "fid"), atol=0.3)
