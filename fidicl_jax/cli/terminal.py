@@ -81,7 +81,9 @@ def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, No
         for item in items:
             arrived = time.monotonic()
             # Items come in bursts, so the line waits for one's end, when its rate is true.
-            if not _errors.is_terminal and done and arrived - shown > _LOG_SECONDS:
+            if not done:
+                shown = arrived
+            elif not _errors.is_terminal and arrived - shown > _LOG_SECONDS:
                 say(line())
                 shown = arrived
             done, latest = done + 1, arrived

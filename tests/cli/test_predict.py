@@ -1,0 +1,165 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fidicl_jax.cli.main import main
+from tests.oracle import Oracle
+
+SHOTS = [("I love it", "good"), ("Great", "good"), ("I hate it", "bad"), ("Awful", "bad")]
+FILES = "--support s.csv --queries q.csv"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("s.csv").write_text("text,label\n" + "".join(f"{x},{y}\n" for x, y in SHOTS))
+    Path("q.csv").write_text("id,text,label\n01,I love it,Good \n02,,bad\n03,Awful,good\n")
+
+
+@pytest.fixture
+def predict(tiny_folder, capsys):
+    def run(flags, *more, status=0):
+        model = ["--model", str(tiny_folder), "--dtype", "float32"]
+        assert main(["predict", *model, *flags.split(), *more]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def rows(name="out.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def write_rows(name, *rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_rows_keep_their_order_and_columns(predict):
+    out, err = predict(f"{FILES} --output out.jsonl")
+    first, empty, last = rows()
+    assert list(first) == ["id", "text", "label", "prediction", "scores", "probabilities"]
+    assert [row["id"] for row in rows()] == ["01", "02", "03"]
+    assert (first["prediction"], empty["prediction"], last["prediction"]) == ("good", None, "bad")
+    assert sum(first["probabilities"].values()) == pytest.approx(1)
+    assert "Accuracy: 50.0% (1 of 2" in out
+    assert "Using the readout" in err
+    assert "1 of 3 queries have no text" in err
+
+
+def test_a_named_method_gives_its_own_scores(predict, tiny_folder):
+    Path("template.j2").write_text("Review: {{ text }}\nVerdict?")
+    _, err = predict(
+        f"{FILES} --output out.jsonl --fusion fid --layout paper --template template.j2"
+    )
+    shots = [(f"Review: {x} Verdict?", y) for x, y in SHOTS]
+    expected = Oracle(tiny_folder).passes("fid", shots, shots[0][0], ["bad", "good"])
+    np.testing.assert_allclose(list(rows()[0]["scores"].values()), expected[0], atol=1e-3)
+    assert "warning" in err and "not trained for fid" in err
+
+
+def test_limit_and_top(predict):
+    predict(f"{FILES} --output out.jsonl --limit 1 --top 1")
+    (row,) = rows()
+    assert list(row["scores"]) == list(row["probabilities"]) == [row["prediction"]]
+
+
+def test_the_table_shows_text_as_text(predict):
+    write_rows("q.jsonl", {"text": "[red]a\x1b[2J\nb"})
+    out, _ = predict("--support s.csv --queries q.jsonl")
+    assert out.splitlines()[2].startswith("[red]a [2J b")
+
+
+def test_a_saved_classifier_stands_in_for_the_support(predict):
+    predict(f"{FILES} --output out.jsonl --save-classifier saved")
+    predict("--classifier saved --queries q.csv --output again.jsonl")
+    assert rows("again.jsonl") == rows()
+
+
+def test_rows_can_have_their_own_choices(predict):
+    own = [["good", "BAD"], ["red", "green", "blue"], None]
+    write_rows("q.jsonl", *({"input": "I love it", "choices": choices} for choices in own))
+    _, err = predict("--support s.csv --queries q.jsonl --output out.jsonl")
+    reordered, other, default = (row["scores"] for row in rows())
+    assert reordered == pytest.approx({"good": default["good"], "BAD": default["bad"]})
+    assert list(other) == own[1]
+    assert "1 of 3 queries have choices that are not" in err
+
+
+def test_multiple_choice_shots_and_no_shots(predict):
+    write_rows(
+        "s.jsonl",
+        {"input": "The sky is", "target": "blue", "choices": ["blue", "loud"]},
+        {"input": "Fire is", "target": "hot", "choices": ["wet", "hot"]},
+    )
+    assert "Using zero-shot" in predict("--support s.jsonl --queries s.jsonl").err
+    assert "there are no shots" in predict("--choices good,bad --queries q.csv").err
+
+
+@pytest.mark.parametrize(
+    ("support", "flags", "cause"),
+    [
+        (None, "--support absent.csv", "absent.csv: no such file"),
+        ("body,label\nhi,a\n", "", "no column 'text'"),
+        ("text,label\n", "", "no rows"),
+        ("text,label\nhi,a\nho,A\n", "", "single label"),
+        ("text,label\nhi,a\nho,\nhu,b\n", "", "line 3: the shot has an empty label"),
+        ("text,label\nhi,好\nho,坏\n", "", "tokenise alike"),
+        (None, "--choices good,,bad", "choice 2 is empty"),
+        (None, "--choices good,fair", "'bad' is not among the choices"),
+        (None, "--template {{text", "template is broken"),
+        (None, "--template {{txt}}", "no column 'txt'"),
+        (None, "--template {{text}}{{label}}", "reads the label column"),
+        (None, "--template absent.j2", "is no file"),
+        (None, "--model ./absent", "absent"),
+        (None, "--dtype float16", "overflow"),
+        (None, "--fusion fdi", "did you mean fid"),
+        (None, "--output q.csv", "named twice"),
+        (None, "--classifier saved", "cannot change a saved classifier"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(predict, support, flags, cause):
+    if support:
+        Path("s.csv").write_text(support, encoding="utf-8")
+    Path("out.csv").write_text("earlier")
+    _, err = predict(f"{FILES} --output out.csv {flags}", status=1)
+    assert err.splitlines()[-1].startswith("error: ")
+    assert cause in err.splitlines()[-1]
+    assert Path("out.csv").read_text() == "earlier"
+
+
+def test_a_stopped_run_leaves_the_earlier_output(tiny_folder, tmp_path):
+    write_rows("q.jsonl", *[{"text": "word " * 100}] * 20_000)
+    Path("out.csv").write_text("earlier")
+    before = set(tmp_path.iterdir())
+    flags = f"--choices a,b --queries q.jsonl --output out.csv --model {tiny_folder}".split()
+    with subprocess.Popen([sys.executable, "-m", "fidicl_jax", "predict", *flags]) as run:
+        while set(tmp_path.iterdir()) == before and run.poll() is None:
+            time.sleep(0.05)
+        run.terminate()
+    assert run.returncode == 128 + signal.SIGTERM
+    assert set(tmp_path.iterdir()) == before
+    assert Path("out.csv").read_text() == "earlier"
+
+
+def test_the_second_run_compiles_nothing(tiny_folder, tmp_path):
+    def compiled():
+        flags = f"-m fidicl_jax predict {FILES} --model {tiny_folder}".split()
+        cache = {"FIDICL_CACHE_DIR": str(tmp_path / "cache")}
+        subprocess.run([sys.executable, *flags], env=os.environ | cache, check=True)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/compiled/*-cache")}
+
+    first = compiled()
+    assert first and compiled() == first
+
+
+def test_demo(tiny_folder, capsys):
+    assert main(["demo", "--model", str(tiny_folder)]) == 0
+    out = capsys.readouterr().out
+    assert "model-labelled" in out and "Accuracy" in out and "speed of concatenation" in out
