@@ -4,6 +4,7 @@ import argparse
 import csv
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fidicl_jax.atomic import check_writable
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("method (by default, as the checkpoint records)")
     options.add_model(group)
     add = group.add_argument
-    add("--fusion", help=f"auto (default), {', '.join(METHODS)}")
+    add("--fusion", help=f"auto (default), readout, {', '.join(METHODS)}")
     add("--layout", help="paper or t5")
     add("--template", help="Jinja over a row's columns, or a file that holds it")
     add("--choices", type=_names, metavar="A,B", help="default: the support's labels")
@@ -79,8 +80,12 @@ def run(args: argparse.Namespace) -> None:
     )
     settings.check()
     saved = storage.read_classifier(args.classifier) if args.classifier else None
-    prompt = saved.prompt if saved else Prompt(_template(args.template))
-    reader = RowReader(prompt, args.text_column, args.label_column, args.choices_column)
+    prompt = saved.prompt if saved else Prompt.of(args.template)
+    if args.text_column:
+        prompt = replace(prompt, text_columns=[args.text_column])
+    if args.label_column:
+        prompt = replace(prompt, label_columns=[args.label_column])
+    reader = RowReader(prompt, args.choices_column)
     reading = ReadOptions(
         encoding=args.encoding,
         separator=args.separator,
@@ -91,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     shots, queries = [], None
     if args.support:
         support = reader.open(args.support, reading, labelled=True, limit=MAX_SHOTS + 1)
-        shots = list(reader.items(support))
+        shots, reader = list(reader.items(support)), reader.like(support)
     if args.queries:
         own = {
             "columns": args.query_columns or args.columns,
@@ -103,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
     own_choices = queries is not None and "choices" in queries.found
 
     if saved:
-        predictor = saved.restore(args.model, args.dtype)
+        predictor = saved.restore(open_model(args.model or saved.model, args.dtype))
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")
     else:
         if not (shots or args.choices or own_choices):
@@ -113,7 +118,8 @@ def run(args: argparse.Namespace) -> None:
             shots, args.choices or (), source=source, queries_have_choices=own_choices
         )
         checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype)
-        predictor = Predictor.fit(checkpoint, task, prompt, settings)
+        track = partial(terminal.progress, total=len(shots), unit="shots")
+        predictor = Predictor.fit(checkpoint, task, reader.prompt, settings, track)
     if args.save_classifier:
         storage.save_classifier(args.save_classifier, predictor)
         terminal.say(f"Saved the classifier to {args.save_classifier}.")
@@ -129,7 +135,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     for name in _FITTING if args.classifier else ():
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} cannot change a saved classifier")
-    taken = {path.resolve() for path in (args.support, args.queries, args.classifier) if path}
+    inputs = args.support, args.queries, args.classifier, args.template
+    taken = {Path(os.path.realpath(path)) for path in inputs if path}
     for path in filter(None, (args.output, args.save_classifier)):
         if path.resolve() in taken:
             raise InputError(f"{path} is named twice, and writing it would lose its contents")
@@ -138,13 +145,3 @@ def _check_flags(args: argparse.Namespace) -> None:
         check_output(args.output)
     if args.save_classifier:
         check_writable(storage.classifier_file(args.save_classifier))
-
-
-def _template(source: str | None) -> str | None:
-    # Unlike Path.is_file, this does not raise on a template longer than a file name can be.
-    if source is None or not os.path.isfile(source):  # noqa: PTH113
-        return source
-    try:
-        return Path(source).read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: a template file must be saved as UTF-8") from None

@@ -6,6 +6,7 @@ from itertools import tee
 from pathlib import Path
 
 import numpy as np
+from rich.cells import cell_len
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.data.tables import Row, Table, write_predictions
@@ -37,8 +38,8 @@ def classify(
                     strangers, stranger = strangers + 1, stranger or item.label
     if strangers:
         warn(
-            f"{strangers:,} rows have a label that is not among their choices, such as "
-            f"{quote(stranger)}; they count as wrong"
+            f"{strangers:,} of {labelled:,} rows have a label that is not among their choices, "
+            f"such as {quote(stranger)}; they count as wrong"
         )
     if output:
         terminal.say(f"Wrote {output}.")
@@ -69,7 +70,7 @@ def _to_file(path: Path, table: Table, top: int | None) -> Iterator[Sink]:
 @contextmanager
 def _to_terminal(predictor: Predictor, table: Table, top: int | None) -> Iterator[Sink]:
     own = "choices" in table.found
-    name = 24 if own else min(32, max(10, *map(len, predictor.task.classes)))
+    name = 48 if own else max(map(cell_len, ["prediction", *predictor.task.classes]))
     columns = {"prediction": name, "probability": 11}
     if "label" in table.found:
         columns["label"] = name

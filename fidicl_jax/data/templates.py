@@ -32,12 +32,16 @@ class Template:
     def __init__(self, source: str) -> None:
         environment = Sandbox(undefined=jinja2.StrictUndefined)
         try:
-            self.variables = sorted(
-                jinja2.meta.find_undeclared_variables(environment.parse(source))
-            )
+            tree = environment.parse(source)
+            # A column may be named like one of Jinja's functions, such as `range`.
+            called = {getattr(call.node, "name", "") for call in tree.find_all(jinja2.nodes.Call)}
+            environment.globals = {k: v for k, v in environment.globals.items() if k in called}
+            self.variables = sorted(jinja2.meta.find_undeclared_variables(tree))
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"the template is broken at line {error.lineno}: {error}") from None
+            raise InputError(
+                f"the template is broken at line {error.lineno}: {error.message}"
+            ) from None
 
     def render(self, values: Mapping[str, Any], where: str) -> str:
         parts, size = [], 0

@@ -23,8 +23,14 @@ MAX_SEQUENCE = 32_768  # tokens encoded together; attention's time grows with th
 
 _LENGTH_STEP = 128
 _MAX_NODES = 256  # in one trie; the decoder's self-attention is dense
+_CPU_TOKENS = 3072  # repay reading the weights; more would only fall out of the caches
 _WINDOW_BATCHES = 8
 _WINDOW_PASSES = 1024
+
+
+def _token_bytes(config: T5Config, length: int) -> int:
+    logits = config.num_heads * block_size(length, length)
+    return 4 * (2 * config.d_ff + 2 * config.d_model + 2 * config.d_heads + 2 * logits)
 
 
 class DecoderBatch(NamedTuple):
@@ -44,8 +50,8 @@ class Planner:
     def for_mesh(cls, config: T5Config, mesh: Mesh) -> "Planner":
         if stats := mesh.local_devices[0].memory_stats():
             return cls(config, mesh.size, stats["bytes_limit"] // 16, stats["bytes_limit"])
-        # A CPU gains nothing from larger batches, which only fall out of its caches.
-        return cls(config, mesh.size, 128 << 20, psutil.virtual_memory().total)
+        batch_bytes = _CPU_TOKENS * _token_bytes(config, _LENGTH_STEP)
+        return cls(config, mesh.size, batch_bytes, psutil.virtual_memory().total)
 
     def check(self, arrangement: Arrangement, itemsize: int) -> None:
         """Refuses shots that this method cannot hold, before anything is allocated for them."""
@@ -74,7 +80,7 @@ class Planner:
         work = 0
         for one in passes:
             window.append(one)
-            work += sum(map(len, one.segments)) * self._token_bytes(_LENGTH_STEP)
+            work += sum(map(len, one.segments)) * _token_bytes(self.config, _LENGTH_STEP)
             work += sum(map(len, one.labels)) * memories * self._node_bytes(0) // 4
             if work >= budget or len(window) >= _WINDOW_PASSES * self.devices:
                 yield window
@@ -85,7 +91,7 @@ class Planner:
     def encoder_batches(self, packer: Packer) -> Iterator[Rows]:
         while packer.longest:
             length = bucket(packer.longest, _LENGTH_STEP)
-            row_bytes = length * self._token_bytes(length)
+            row_bytes = length * _token_bytes(self.config, length)
             yield packer.take(self._count(row_bytes, packer.waiting_tokens / length), length)
 
     def decoder_batches(
@@ -119,11 +125,6 @@ class Planner:
         """Rows in the next batch: a power of two a device, or a quarter of that near the end."""
         full = 1 << max(0, (self.batch_bytes // row_bytes).bit_length() - 1)
         return self.devices * (full if waiting > full * self.devices * 0.6 else max(1, full // 4))
-
-    def _token_bytes(self, length: int) -> int:
-        config = self.config
-        logits = config.num_heads * block_size(length, length)
-        return 4 * (2 * config.d_ff + 2 * config.d_model + 2 * config.d_heads + 2 * logits)
 
     def _node_bytes(self, keys: int) -> int:
         return 4 * (self.config.vocab_size + 2 * self.config.num_heads * keys)

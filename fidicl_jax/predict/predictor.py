@@ -15,7 +15,7 @@ from fidicl_jax.fusion.learner import Fusion, Scorer, Scores
 from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring, get_method
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
-from fidicl_jax.predict.readout import Readout, ReadoutScorer, ReadoutState
+from fidicl_jax.predict.readout import Readout, ReadoutScorer, ReadoutState, Track
 from fidicl_jax.predict.settings import READOUT, Settings
 from fidicl_jax.predict.task import Item, Task, clean_choices, label_key
 
@@ -48,6 +48,7 @@ class Predictor:
         prompt: Prompt,
         resolved: Settings,
         readout: ReadoutState | None = None,
+        track: Track = iter,
     ) -> None:
         """Fits the shots, unless `readout` holds the result of that already."""
         self.checkpoint, self.task, self.prompt, self.settings = checkpoint, task, prompt, resolved
@@ -57,21 +58,30 @@ class Predictor:
         fusion = Fusion(Engine(checkpoint.model), method, layout, scoring)
         self._prompter = Prompter(prompt, checkpoint.tokenizer, layout, method)
         self._class_index = {label_key(name): index for index, name in enumerate(task.classes)}
+        if lost := [
+            name for name in task.classes if checkpoint.tokenizer.unknown_share(name) > 0.5
+        ]:
+            warn(f"the label {quote(lost[0])} is unknown to the tokenizer, and so to the model")
         self.scorer: Scorer
         if readout is not None:
             self.scorer = ReadoutScorer(fusion([]), self._prompter.answers(task.classes), readout)
         elif resolved.fusion == READOUT:
-            if missing := set(task.classes) - {shot.label for shot in task.shots}:
-                warn(f"the readout seldom picks a choice with no shot, as {quote(min(missing))} is")
-            self.scorer = Readout(fusion([]))(self._supports())
+            if task.unshown:
+                warn(f"{quote(min(task.unshown))} has no shot, so the readout will seldom pick it")
+            self.scorer = Readout(fusion([]), track)(self._supports())
         else:
             self.scorer = fusion([] if method is ZERO_SHOT else self._supports())
 
     @classmethod
     def fit(
-        cls, checkpoint: Checkpoint, task: Task, prompt: Prompt, settings: Settings
+        cls,
+        checkpoint: Checkpoint,
+        task: Task,
+        prompt: Prompt,
+        settings: Settings,
+        track: Track = iter,
     ) -> "Predictor":
-        return cls(checkpoint, task, prompt, settings.resolve(checkpoint, task))
+        return cls(checkpoint, task, prompt, settings.resolve(checkpoint, task), track=track)
 
     def check(self, items: Iterable[Item]) -> None:
         """Raises now what `predict` would raise on reaching a bad row."""
@@ -100,7 +110,7 @@ class Predictor:
     def _query(self, item: Item, tally: Tally) -> _Query:
         classes = self.task.classes
         if not item.choices and len(classes) < 2:
-            raise InputError(f"{item.where}: the row has no choices, and the shots give too few")
+            raise InputError(f"{item.where}: the row has no choices, and the shots share none")
         choices = clean_choices(item.choices, item.where) if item.choices else classes
         if item.choices and self.settings.fusion == READOUT:
             columns = [self._class_index.get(label_key(choice), -1) for choice in choices]

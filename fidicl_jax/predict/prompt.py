@@ -1,9 +1,11 @@
 """Turns users' rows into examples, and counts what was lost on the way."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,20 @@ class Prompt:
     after: str = "Which category does this text belong to?"
     listing: str = "OPTIONS:"
     bullet: str = "-"
+    # The names that the text and the label go by in a file, in order of preference.
+    text_columns: Sequence[str] = ("text", "input")
+    label_columns: Sequence[str] = ("label", "target")
+
+    @classmethod
+    def of(cls, template: str | Path | None) -> "Prompt":
+        """`template` is Jinja, or a file that holds it."""
+        # Unlike Path.is_file, this does not raise on a template longer than a file name can be.
+        if template is None or not os.path.isfile(template):  # noqa: PTH113
+            return cls(template if template is None else str(template))
+        try:
+            return cls(Path(template).read_text("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise InputError(f"{template}: a template file must be saved as UTF-8") from None
 
     @cached_property
     def compiled(self) -> Template | None:
@@ -43,6 +59,10 @@ class Prompt:
         """The columns that it reads."""
         if self.compiled is None:
             return ["text"]
+        if "label" in self.compiled.variables:
+            raise InputError(
+                "the template reads the label column, which would give the answer away"
+            )
         if names := [name for name in self.compiled.variables if name != "choices"]:
             return names
         raise InputError(
@@ -52,11 +72,16 @@ class Prompt:
 
     def read(self, cells: Mapping[str, Any]) -> dict[str, Any]:
         """Templates get numbers and lists as they are. A missing value is empty text."""
-        kept = () if self.template is None else (int, float, list, dict)
-        return {
-            name: cell if isinstance(cell, kept) and as_text(cell) else as_text(cell)
-            for name, cell in cells.items()
-        }
+        if self.template is None:
+            return {name: as_text(cell) for name, cell in cells.items()}
+        return {name: _variable(cell) for name, cell in cells.items()}
+
+
+def _variable(cell: Any) -> Any:
+    if isinstance(cell, float) and cell.is_integer():  # a column of whole numbers with a gap
+        return int(cell)
+    kept = isinstance(cell, int | float | list | tuple | dict) and as_text(cell)
+    return cell if kept else as_text(cell)
 
 
 class Tally(Counter[str]):

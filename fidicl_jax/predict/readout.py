@@ -1,9 +1,9 @@
 """The readout: a closed-form way for a T5 with no fusion training to learn from the shots."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product, tee
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -18,6 +18,10 @@ _PENALTY = 0.3  # against a kernel whose diagonal averages 1
 # The weights of the ridge's and the label names' scores when the shots say nothing about them.
 _PRIOR = np.array([6.0, 0.5])
 _OCTAVES = np.arange(-5, 3.5, 0.5)
+_MIX_CELLS = 200_000  # shots times classes: plenty to choose two numbers by
+
+# Wraps the stream of encoded shots, to show progress.
+Track = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 class ReadoutState(NamedTuple):
@@ -61,8 +65,10 @@ def _mix(
 ) -> Float[np.ndarray, "2"]:
     """The two weights under which the held-out shots are likeliest."""
     # Holding out a class's only shot leaves nothing to predict it from.
-    usable = np.bincount(gold)[gold] > 1
-    parts, gold = np.stack([held_out, names], -1)[usable], gold[usable]
+    usable = np.flatnonzero(np.bincount(gold)[gold] > 1)
+    # Sorted by value, so that the sample does not depend on the shots' order.
+    usable = usable[np.argsort(held_out[usable, gold[usable]])][:: 1 + held_out.size // _MIX_CELLS]
+    parts, gold = np.stack([held_out[usable], names[usable]], -1), gold[usable]
 
     def cost(octaves: tuple[float, ...]) -> float:
         log_probs = log_softmax(parts @ (_PRIOR * np.exp2(octaves)), -1)
@@ -80,9 +86,10 @@ class Readout:
     """The readout as a `Learner`. The shots share one set of choices, and each has its gold."""
 
     zero_shot: FusionScorer
+    track: Track = iter
 
     def __call__(self, supports: Sequence[Example]) -> "ReadoutScorer":
-        scores, outcomes = zip(*self.zero_shot.with_states(supports), strict=True)
+        scores, outcomes = zip(*self.track(self.zero_shot.with_states(supports)), strict=True)
         features = np.stack([_features(outcome) for outcome in outcomes])
         state = fit_state(features, np.stack(scores), np.array([shot.gold for shot in supports]))
         return ReadoutScorer(self.zero_shot, supports[0].choices, state)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from fidicl_jax.errors import unknown, warn
+from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.fusion.methods import METHODS, ZERO_SHOT
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint, load_checkpoint
@@ -32,7 +32,7 @@ class Settings:
 
     def check(self) -> None:
         for kind, name, known in (
-            ("fusion method", self.fusion, ["auto", *METHODS]),
+            ("fusion method", str(self.fusion), ["auto", READOUT, *METHODS]),
             ("layout", self.layout, LAYOUTS),
             ("ensemble rule", self.ensemble_rule, ENSEMBLE_RULES),
         ):
@@ -57,6 +57,12 @@ class Settings:
 
     def _method(self, checkpoint: Checkpoint, task: Task) -> tuple[str, str]:
         name, own = checkpoint.name, checkpoint.record.fusion
+        if self.fusion not in ("auto", ZERO_SHOT.name) and not task.shots:
+            raise InputError(f"{self.fusion} needs shots; give some, or use zero-shot")
+        if self.fusion == READOUT:
+            if not task.shots_share_classes:
+                raise InputError("the readout needs shots that share their choices")
+            return READOUT, "it was asked for"
         if self.fusion != "auto":
             if own is not None and own != self.fusion:
                 warn(f"{name} was trained for {own}, not {self.fusion}")

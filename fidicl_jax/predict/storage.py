@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
+from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.readout import ReadoutScorer, ReadoutState
-from fidicl_jax.predict.settings import Settings, open_model
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, Task
 
 FORMAT = "fidicl-classifier"
@@ -30,9 +31,7 @@ class Saved(NamedTuple):
     readout: ReadoutState | None
     class_values: list[Any]  # the classes as Python gave them, which may be numbers
 
-    def restore(self, model: str | None, dtype: str) -> Predictor:
-        """`model` names another place for the same weights."""
-        checkpoint = open_model(model or self.model, dtype)
+    def restore(self, checkpoint: Checkpoint) -> Predictor:
         if checkpoint.fingerprint != self.fingerprint:
             raise InputError(
                 f"{checkpoint.name} is not the model that this classifier was fitted with "
@@ -48,6 +47,20 @@ def classifier_file(path: Path) -> Path:
 def save_classifier(
     path: Path, predictor: Predictor, class_values: list[Any] | None = None
 ) -> None:
+    try:
+        with replacing(classifier_file(path)) as temporary:
+            temporary.write_bytes(to_bytes(predictor, class_values))
+    except OSError as error:
+        raise InputError(f"cannot save the classifier to {path}: {error.strerror}") from None
+
+
+def read_classifier(path: Path) -> Saved:
+    if not classifier_file(path).is_file():
+        raise InputError(f"no saved classifier at {path}")
+    return from_bytes(classifier_file(path).read_bytes(), str(path))
+
+
+def to_bytes(predictor: Predictor, class_values: list[Any] | None) -> bytes:
     task = predictor.task
     description = {
         "format": FORMAT,
@@ -65,19 +78,12 @@ def save_classifier(
     if isinstance(predictor.scorer, ReadoutScorer):
         state = predictor.scorer.state._asdict()
         arrays |= {name: np.ascontiguousarray(array) for name, array in state.items()}
-    try:
-        with replacing(classifier_file(path)) as temporary:
-            temporary.write_bytes(save(arrays))
-    except OSError as error:
-        raise InputError(f"cannot save the classifier to {path}: {error.strerror}") from None
+    return save(arrays)
 
 
-def read_classifier(path: Path) -> Saved:
-    file = classifier_file(path)
-    if not file.is_file():
-        raise InputError(f"no saved classifier at {path}")
+def from_bytes(data: bytes, path: str) -> Saved:
     try:
-        arrays = load_file(file)
+        arrays = load(data)
         saved = json.loads(arrays.pop("json").tobytes())
         if saved["format"] != FORMAT:
             raise KeyError("format")
@@ -92,6 +98,6 @@ def read_classifier(path: Path) -> Saved:
                 ReadoutState(**arrays) if arrays else None,
                 saved["class_values"],
             )
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or is not a saved classifier ({error})") from None
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        raise InputError(f"{path} is damaged, or is not a saved classifier") from None
     raise InputError(f"{path} has format {saved['format_version']}, which needs a newer fidicl-jax")

@@ -1,11 +1,13 @@
 """A user's task as text, checked before any model is loaded."""
 
 import logging
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fidicl_jax.errors import InputError, quote
+from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ class Item(NamedTuple):
 
 def label_key(label: str) -> str:
     """Labels with the same key are one label."""
-    return label.strip().casefold()
+    return unicodedata.normalize("NFKC", label).strip().casefold()
 
 
 def check_shot_count(count: int, source: str) -> None:
@@ -37,9 +39,11 @@ def check_shot_count(count: int, source: str) -> None:
 def clean_choices(choices: Sequence[str], where: str) -> tuple[str, ...]:
     if len(choices) > MAX_CHOICES:
         raise InputError(f"{where}: {len(choices):,} choices are past the limit of {MAX_CHOICES:,}")
-    cleaned = tuple(choice.strip() for choice in choices)
-    if "" in cleaned:
-        raise InputError(f"{where}: choice {cleaned.index('') + 1} is empty")
+    keys = [label_key(choice) for choice in choices]
+    if "" in keys:
+        raise InputError(f"{where}: choice {keys.index('') + 1} is empty")
+    # Case stays: in a question, "Polish" and "polish" can be different answers.
+    cleaned = tuple(dict.fromkeys(choice.strip() for choice in choices))
     if len(cleaned) < 2:
         raise InputError(f"{where}: a single choice, {quote(cleaned[0])}, leaves nothing to decide")
     return cleaned
@@ -61,21 +65,42 @@ class Task:
     ) -> "Task":
         """Without `choices`, the classes are the shots' labels, sorted."""
         check_shot_count(len(shots), source)
-        given = clean_choices(choices, "the choices") if choices else ()
+        given = clean_choices(choices, "the list of choices") if choices else ()
         spelling = _first_spellings([*given, *(shot.label for shot in shots)])
         classes = tuple(dict.fromkeys(spelling[label_key(choice)] for choice in given))
         classes = classes or tuple(spelling[key] for key in sorted(spelling))
         checked = [_check_shot(shot, classes, spelling) for shot in shots]
+        task = cls(checked, classes)
+        if not given and any(shot.choices for shot in checked) and not task.shots_share_classes:
+            return cls(checked, ())  # answers to different questions are no classes
         if len(classes) < 2 and not queries_have_choices:
             found = f"a single label, {quote(classes[0])}" if classes else "no rows"
             raise InputError(f"{source} has {found}; two or more labels are needed")
-        return cls(checked, classes)
+        task._describe()
+        return task
 
     @property
     def shots_share_classes(self) -> bool:
         """False for multiple choice, where each shot's label is one of its own options."""
         classes = set(self.classes)
         return len(classes) > 1 and all(set(s.choices or classes) == classes for s in self.shots)
+
+    @property
+    def unshown(self) -> set[str]:
+        """The classes with no shot."""
+        return set(self.classes) - {shot.label for shot in self.shots}
+
+    def _describe(self) -> None:
+        """A mistyped label makes a class of its own, so show the rarest."""
+        counts = Counter(shot.label for shot in self.shots).most_common()
+        shown = [f"{quote(label, 30)} {count}" for label, count in counts]
+        if shown:
+            listed = shown if len(shown) <= 8 else [*shown[:3], "...", *shown[-4:]]
+            log.info("%d shots, %d labels: %s.", len(self.shots), len(shown), ", ".join(listed))
+        keys = set(map(label_key, self.classes))
+        for name in self.classes:
+            if name.endswith(".") and label_key(name[:-1]) in keys:
+                warn(f"{quote(name)} and {quote(name[:-1])} are taken as two labels")
 
 
 def _check_shot(shot: Item, classes: Sequence[str], spelling: Mapping[str, str]) -> Item:
@@ -85,7 +110,10 @@ def _check_shot(shot: Item, classes: Sequence[str], spelling: Mapping[str, str])
     options = clean_choices(shot.choices, shot.where) if shot.choices else ()
     label = next((option for option in options if label_key(option) == key), spelling[key])
     if label not in (options or classes):
-        raise InputError(f"{shot.where}: the label {quote(shot.label)} is not among the choices")
+        hint = "; give the choice's text, not its index" if key.isdecimal() else ""
+        raise InputError(
+            f"{shot.where}: the label {quote(shot.label)} is not among the choices{hint}"
+        )
     return shot._replace(label=label, choices=options)
 
 

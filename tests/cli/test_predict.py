@@ -82,6 +82,13 @@ def test_a_saved_classifier_stands_in_for_the_support(predict):
     assert rows("again.jsonl") == rows()
 
 
+def test_queries_follow_the_supports_column_names(predict):
+    Path("s.csv").write_text("review,target,label\nfine,x,good\npoor,y,bad\n")
+    Path("q.csv").write_text("review,target\nfine,x\n")
+    predict("--support s.csv --text-column review --save-classifier saved")
+    assert "Accuracy" not in predict("--classifier saved --queries q.csv").out
+
+
 def test_rows_can_have_their_own_choices(predict):
     own = [["good", "BAD"], ["red", "green", "blue"], None]
     write_rows("q.jsonl", *({"input": "I love it", "choices": choices} for choices in own))
@@ -99,6 +106,7 @@ def test_multiple_choice_shots_and_no_shots(predict):
         {"input": "Fire is", "target": "hot", "choices": ["wet", "hot"]},
     )
     assert "Using zero-shot" in predict("--support s.jsonl --queries s.jsonl").err
+    assert "has no choices" in predict("--support s.jsonl --queries q.csv", status=1).err
     assert "there are no shots" in predict("--choices good,bad --queries q.csv").err
 
 

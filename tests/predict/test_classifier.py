@@ -1,7 +1,9 @@
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from safetensors.numpy import load_file, save_file
 from sklearn.base import clone
@@ -84,6 +86,21 @@ def test_templates_read_mappings(tiny_folder):
     )
 
 
+def test_arrays_frames_and_gaps(tiny_folder):
+    classifier = fitted(tiny_folder)
+    expected = classifier.predict_proba(QUERIES)
+    classifier.fit(pa.table({"Text": TEXTS}), np.array(LABELS)[:, None])
+    np.testing.assert_array_equal(classifier.predict_proba(np.array(QUERIES)), expected)
+    with pytest.warns(FidiclWarning, match="no text"):
+        assert classifier.score(pa.array([TEXTS[0], None]), ["Good ", "bad"]) == 1
+
+
+def test_it_can_cross_a_process_boundary(tiny_folder):
+    classifier = fitted(tiny_folder)
+    copy = pickle.loads(pickle.dumps(classifier))
+    np.testing.assert_array_equal(copy.predict_proba(QUERIES), classifier.predict_proba(QUERIES))
+
+
 def test_a_clone_is_unfitted(tiny_folder):
     copy = clone(fitted(tiny_folder, fusion="fid"))
     assert copy.fusion == "fid"
@@ -98,6 +115,7 @@ def test_a_clone_is_unfitted(tiny_folder):
         ("one string", LABELS, "list of texts"),
         (TEXTS, ["same"] * 6, "single label"),
         ([], [], "no rows"),
+        (TEXTS[:2], np.eye(2), "not a string or a number"),
         (["hi"] * 10_001, ["a"] * 10_001, "limit of 10,000 shots"),
     ],
 )

@@ -76,6 +76,12 @@ def test_templates_fail_with_a_message(source):
         Template(source).render({"text": "hi"}, "row 1")
 
 
+def test_a_column_may_be_named_like_a_jinja_function():
+    template = Template("{{ namespace }}{% for n in range(2) %}{{ n }}{% endfor %}")
+    assert template.variables == ["namespace"]
+    assert template.render({"namespace": "a"}, "row 1") == "a01"
+
+
 def test_labels_merge_by_case_and_spaces_only(caplog):
     labels = ["Good", " good ", "NA", "01", "1", "null", "GOOD"]
     with caplog.at_level("INFO", "fidicl_jax"):

@@ -69,7 +69,11 @@ class Roles:
                     )
                 found[role] = keys.index(key)
             elif role in self.wanted:
-                remedy = f"Name it with {_FLAGS[role]}" if role in _FLAGS else "Add it"
+                remedy = (
+                    f"Name it with {_FLAGS[role]}"
+                    if role in _FLAGS
+                    else "Add it, or mend the template or flag that names it"
+                )
                 raise InputError(
                     f"{where}: no column {' or '.join(map(quote, names))}; "
                     f"found {listing(header)}. {remedy}{hint}"
