@@ -1,6 +1,6 @@
 """The paper's average, unweighted at each level: over seeds, then templates, then tasks."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
