@@ -1,0 +1,1 @@
+"""Tables and charts of result folders, beside the paper's figures."""

@@ -1,0 +1,114 @@
+"""The paper's figures, and which of them belong beside a given model's."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from fidicl_jax.data import paper
+from fidicl_jax.evaluation.report.intervals import Estimate, of_tasks
+
+SHOTS = 16
+MAIN, SHOT_CURVE, PERTURBED = (7, 8), (9,), (10, 11)  # the paper's table numbers
+
+_SIZES = {"base": "Base", "large": "Large", "xl": "XL", "xxl": "XXL"}
+_SIZE_WORDS = {size: size for size in _SIZES} | {"3b": "xl", "11b": "xxl"}
+_INITS = {"t5_lm": "T5-LM", "t0": "T0", "t0_public": "BigScience T0"}
+_CHECKPOINTS = {
+    "bigscience/T0_3B": ("xl", "t0_public", "zero-shot"),
+    "bigscience/T0": ("xxl", "t0_public", "zero-shot"),
+    **{f"google/t5-{size}-lm-adapt": (size, "t5_lm", "zero-shot") for size in _SIZES},
+    **{
+        f"qinyuany/my-t0-{word}": (_SIZE_WORDS[word], "t0", "zero-shot")
+        for word in ("base", "large", "3b")
+    },
+    **{
+        f"qinyuany/{fusion}-icl-{init.replace('_', '-')}-{word}": (_SIZE_WORDS[word], init, fusion)
+        for fusion in ("concat", "fid", "ensemble")
+        for init, largest in (("t5_lm", "xl"), ("t0", "3b"))
+        for word in ("base", "large", largest)
+    },
+}
+
+
+class Model(NamedTuple):
+    """A model and method in one of the paper's tables."""
+
+    table: int
+    size: str
+    init: str
+    fusion: str
+
+    def __str__(self) -> str:
+        return f"{_SIZES[self.size]} {_INITS[self.init]}" if self.size in _SIZES else "baseline"
+
+    @property
+    def shots(self) -> int:
+        return SHOTS if (SHOTS, "none") in _figures()[self] else 0
+
+    @property
+    def settings(self) -> Collection[tuple[int, str]]:
+        """Shots and perturbation."""
+        return _figures()[self].keys()
+
+    def mean(self, tasks: Sequence[str], shots: int, perturbation: str = "none") -> Estimate | None:
+        """None unless the paper has every one of `tasks`."""
+        figures = _figures()[self].get((shots, perturbation), {})
+        if not tasks or not figures.keys() >= set(tasks):
+            return None
+        return of_tasks([Estimate(figures[task]) for task in tasks])
+
+    def is_checkpoint(self, model: str) -> bool:
+        return _CHECKPOINTS.get(model_name(model)) == self[1:]
+
+
+BASELINE = Model(7, "none", "none", "majority-or-random")
+
+
+def model_name(model: str) -> str:
+    """The Hub name, if `model` is a snapshot in the Hub's cache."""
+    cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", model)
+    return f"{cached[1]}/{cached[2]}" if cached else model
+
+
+def beside(model: str, fusions: Iterable[str], tables: Collection[int]) -> list[Model]:
+    """For each of `fusions` that `tables` have, the paper's model that is most like `model`."""
+    size, init = _likeness(model)
+    sizes = list(_SIZES)
+
+    def distance(one: Model) -> tuple[int, bool, int]:
+        return abs(sizes.index(one.size) - sizes.index(size)), one.init != init, one.table
+
+    candidates = [
+        one
+        for one, settings in _figures().items()
+        # This leaves out the 3B concatenation models, which were trained on 4 shots.
+        if one.table in tables and settings.keys() & {(0, "none"), (SHOTS, "none")}
+    ]
+    groups = ([one for one in candidates if one.fusion == fusion] for fusion in fusions)
+    return list(dict.fromkeys(min(group, key=distance) for group in groups if group))
+
+
+def _likeness(model: str) -> tuple[str, str]:
+    """Goes by the name. T0 stands for any instruction-tuned model, and Base for any smaller."""
+    name = model_name(model)
+    if name in _CHECKPOINTS:
+        return _CHECKPOINTS[name][:2]
+    words = re.split(r"[^a-z0-9]+", name.lower().rpartition("/")[2])
+    size = next((_SIZE_WORDS[word] for word in words if word in _SIZE_WORDS), "base")
+    return size, "t5_lm" if "lm" in words else "t0"
+
+
+@cache
+def _figures() -> dict[Model, dict[tuple[int, str], dict[str, float]]]:
+    found: dict[Model, dict[tuple[int, str], dict[str, float]]] = {}
+    with paper.RESULTS.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            if row["task"] in paper.HELD_OUT:  # the rest are averages
+                fusion = row["method"].replace("_", "-")
+                model = Model(int(row["table"]), row["size"], row["init"], fusion)
+                setting = int(row["shots"]), row["perturbation"]
+                figures = found.setdefault(model, {}).setdefault(setting, {})
+                figures[row["task"]] = float(row["accuracy"])
+    return found

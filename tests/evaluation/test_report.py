@@ -1,0 +1,228 @@
+import os
+import shutil
+import subprocess
+import sys
+from statistics import fmean
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+
+from fidicl_jax.cli.main import main
+from fidicl_jax.data import paper
+from fidicl_jax.evaluation.report import intervals, measured, published, sweeps, tables
+from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
+from fidicl_jax.evaluation.summary import suite_mean
+
+SEVEN = paper.SUITES["meta_test_7"]
+HOSTILE = "</title></svg><img id=planted src=x><script>document.title=1</script>\"'{{7*7}}\x1b[2J"
+
+
+def write(path, *plans, seeds=(0, 1), own=("one", "two"), drop=lambda cell: False, **run):
+    """Each plan is tasks, fusion, shots and perturbation."""
+    folder, random, templates = ResultFolder(path), np.random.default_rng(0), {}
+    for tasks, fusion, shots, perturbation in plans:
+        for task in tasks:
+            facts = paper.HELD_OUT.get(task)
+            templates[task] = facts.templates if facts else list(own)
+            extra = facts.zero_shot_templates if facts and not shots else []
+            for index, template in enumerate(templates[task] + extra):
+                for seed in seeds if shots else [0]:
+                    cell = Cell(task, template, fusion, shots, seed, perturbation)
+                    scores = random.normal(size=(12, 2)).round(2).tolist()
+                    if not drop(cell):
+                        result = Result(cell, 0, list(range(12)), [0] * 12, scores)
+                        folder.add(f"{list(templates).index(task)}-{index}", result)
+    usual = {"model": "google/flan-t5-small", "identity": {"limit": None}, "query_rows": {}}
+    rest = {"config": {}, "versions": {}, "data_hashes": {}, "finished": True}
+    folder.write_run(Run(templates=templates, **usual | rest | run))
+    return path
+
+
+def plan(tasks, fusion="fid", shots=16, perturbation="none"):
+    return tasks, fusion, shots, perturbation
+
+
+def task_estimate(correct):
+    """From an array of templates by seeds by queries."""
+    rows = np.arange(correct.shape[2])
+    return intervals.of_task(
+        {
+            Cell("task", str(t), "fid", 16, s, "none"): intervals.Marks(rows, correct[t, s])
+            for t, s in np.ndindex(correct.shape[:2])
+        }
+    )
+
+
+def test_repeating_the_queries_does_not_narrow_an_interval():
+    once = (np.arange(400) % 2 == 0)[None, None]
+    assert task_estimate(once).margin == pytest.approx(196 * (0.25 / 400) ** 0.5, rel=0.01)
+    assert task_estimate(np.tile(once, (10, 5, 1))) == pytest.approx(task_estimate(once))
+
+
+def test_a_small_flawless_sample_is_not_certain():
+    estimate = task_estimate(np.ones((3, 1, 10), bool))
+    assert estimate.low < 85
+    assert estimate.high == 100
+
+
+@pytest.mark.parametrize(("by_query", "by_seed"), [(2, 0), (0, 0.5), (1, 0.3)])
+def test_intervals_cover_the_truth(by_query, by_seed):
+    random, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        ease = by_query * random.normal(size=100) + by_seed * random.normal(size=(5, 1))
+        estimate = task_estimate(ease + random.normal(size=(4, 5, 100)) > 0)
+        covered.append(estimate.low <= 50 <= estimate.high)
+    assert 0.92 <= fmean(covered) <= 0.995
+
+
+def test_means_over_different_tasks_or_templates_never_share_a_table(tmp_path):
+    write(
+        tmp_path,
+        plan(SEVEN, "zero-shot", 0),
+        plan(SEVEN),
+        plan(SEVEN, "concat"),
+        plan(SEVEN[:-1], "readout"),
+        drop=lambda cell: cell[:3] == ("cb", "GPT-3 style", "concat"),
+    )
+    found = {table.title: table for table in tables.headline(measured.read([tmp_path]))}
+    assert {
+        title: (table.columns[0].name, [r.setting.fusion for r in table.rows if not r.is_published])
+        for title, table in found.items()
+    } == {
+        "meta_test_7": ("meta_test_7", ["zero-shot", "fid"]),
+        "mean of 7 tasks (meta_test_7 lacks some templates of cb)": ("mean of 7", ["concat"]),
+        "mean of 6 tasks (meta_test_7 lacks story_cloze)": ("mean of 6", ["readout"]),
+    }
+    results = [one for one in ResultFolder(tmp_path).results() if one.cell.fusion == "fid"]
+    shown = found["meta_test_7"].rows[1].values[0].mean
+    assert shown == pytest.approx(100 * suite_mean(results, SEVEN))
+
+
+@pytest.mark.parametrize(
+    ("model", "nearest", "same"),
+    [
+        ("google/flan-t5-small", "Base T0", False),
+        ("google/flan-t5-xxl", "XL T0", False),
+        ("/large/disk/step-100", "Base T0", False),
+        ("/mine/fid-icl-t5-lm-large", "Large T5-LM", False),
+        ("qinyuany/concat-icl-t0-large", "Large T0", False),
+        ("qinyuany/fid-icl-t5-lm-xl", "XL T5-LM", True),
+        ("/hub/models--qinyuany--fid-icl-t0-3b/snapshots/0fc9", "XL T0", True),
+    ],
+)
+def test_the_nearest_published_model(model, nearest, same):
+    (found,) = published.beside(model, ["fid", "readout"], published.MAIN)
+    assert (str(found), found.is_checkpoint(model)) == (nearest, same)
+
+
+def test_the_papers_headline_figure_follows_from_its_tasks():
+    (best,) = published.beside("qinyuany/fid-icl-t5-lm-xl", ["fid"], published.MAIN)
+    assert best.mean(paper.SUITES["meta_test_11"], 16).mean == pytest.approx(60.0, abs=0.1)
+    assert best.mean(["cb", "mine"], 16) is None
+
+
+def test_a_sweeps_points_and_the_papers_are_over_the_same_tasks(tmp_path):
+    write(tmp_path, plan(["cb", "copa", "wsc", "mine"]), plan(["cb", "copa", "mine"], shots=2))
+    wide, shared = sweeps.shot_curves(measured.read([tmp_path]))
+    assert (wide.tasks, len(wide.panels)) == (["cb", "copa", "mine"], 1)
+    ours, theirs = shared.panels
+    results = [one for one in ResultFolder(tmp_path).results() if one.cell.shots == 16]
+    expected = 100 * suite_mean(results, ["cb", "copa"])
+    assert ours.series[0].points["16"].mean == pytest.approx(expected)
+    (table,) = tables.others(measured.read([tmp_path]))
+    assert [row.setting.shots for row in table.rows] == [16, 2]
+    assert table.rows[0].values[0] == wide.panels[0].series[0].points["16"]
+    lines = paper.RESULTS.read_text().splitlines()
+    starts = tuple(f"9,large,t5_lm,fid,2,none,{task}," for task in ("cb", "copa"))
+    expected = fmean(float(line.split(",")[-1]) for line in lines if line.startswith(starts))
+    assert theirs.series[0].label == "Large T5-LM fid"
+    assert theirs.series[0].points["2"].mean == pytest.approx(expected)
+
+
+def test_the_command_says_what_falls_short_and_tells_folders_apart(tmp_path, capsys):
+    plans = plan(["copa"]), plan(["copa"], "zero-shot", 0)
+    whole = write(tmp_path / "whole", *plans[:1], seeds=paper.SEEDS, query_rows={"copa": 100})
+    short = write(
+        tmp_path / "short",
+        *plans,
+        identity={"limit": 12},
+        query_rows={"copa": 50},
+        absent={"story_cloze": "Ask its makers."},
+        notes=["Skipped 32 shots."],
+        finished=False,
+    )
+    assert main(["report", str(whole), str(short), str(whole)]) == 0
+    page = BeautifulSoup((whole / "report.html").read_bytes(), "html.parser")
+    assert [len(run.select("li")) for run in page.select(".run")] == [0, 6]
+    printed = capsys.readouterr().out
+    for words in (
+        "[1] flan-t5-small",
+        "[2] flan-t5-small (sampled, unfinished)",
+        "at most 12 queries",
+        "50 of its 100 rows",
+        "2 seeds",
+        "story_cloze. Ask its makers.",
+        "zero-shot averages 12 templates",
+        "Skipped 32 shots.",
+        "paper: Base T0",
+    ):
+        assert words in printed
+        assert words in page.text
+
+
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, capsys):
+    good, damaged = (write(tmp_path / name, plan(["mine"])) for name in ("good", "damaged"))
+    cell = Cell("mine", "one", "fid", 16, 9, "none")
+    ResultFolder(damaged).add("mine", Result(cell, 0, [0, 1], [0], [[0.0, 1.0]]))
+    for arguments, words in (
+        ([tmp_path / "nowhere"], "not a result folder"),
+        ([write(tmp_path / "empty")], "no results yet"),
+        ([good, damaged], "mine, one are damaged"),
+        ([good, "--output", good / "run.json"], "must end in .html"),
+        ([good, "--output", tmp_path / "nowhere" / "a.html"], "does not exist"),
+    ):
+        assert main(["report", *map(str, arguments)]) == 1
+        assert words in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.html"))
+
+
+def test_the_report_needs_no_jax():
+    code = "import sys, fidicl_jax.cli.report; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_a_browser_draws_every_section_and_data_stays_text(tmp_path, capsys):
+    tasks = ["copa", HOSTILE]
+    folder = write(
+        tmp_path / "results",
+        plan(tasks),
+        plan(tasks, shots=2),
+        plan(tasks, perturbation="other_task"),
+        plan(tasks, "<b id=planted>"),
+        own=(HOSTILE, "items"),
+        model=HOSTILE,
+        notes=[HOSTILE],
+        identity={HOSTILE: HOSTILE},
+    )
+    assert main(["report", str(folder)]) == 0
+    assert "\x1b" not in capsys.readouterr().out
+    flags = ["--headless", "--dump-dom", "--no-first-run", *["--no-sandbox"] * (os.geteuid() == 0)]
+    unwanted = "gpu", "quic", "background-networking", "component-update", "sync"
+    flags += [f"--disable-{name}" for name in unwanted]
+    address = (folder / "report.html").as_uri()
+    command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", address]
+    dom = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
+    page = BeautifulSoup(dom, "html.parser")
+
+    assert page.title.text.startswith("Evaluation of")
+    assert not page.select("#planted, script, [src], link, a:not([href^='#'])")
+    assert page.select_one(".run h3").text == page.select(".run li")[-1].text == HOSTILE
+    assert HOSTILE in [one.text for one in page.select("#accuracy figcaption")]
+    assert len(page.select("#templates circle")) == 2 * (8 + 2)
+    assert any(one.text.startswith(HOSTILE) for one in page.select("#templates circle title"))
+    for section in ("accuracy", "shots", "perturbations"):
+        assert page.select(f"#{section} .mark.hollow")
+        assert page.select(f"#{section} .mark:not(.hollow)")
+    assert "Large T5-LM fid" in page.select_one("#shots .paper .legend").text
