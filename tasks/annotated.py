@@ -1,0 +1,270 @@
+"""Text sources that run a tasksource annotation, the library's or a user's."""
+
+import abc
+import copy
+import copyreg
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from random import Random
+from string import ascii_lowercase, digits
+from typing import Any, NamedTuple
+
+import datasets
+import tasksource
+from tasksource.access import RAW_BUILDERS, _format_loader_kwargs
+from tasksource.preprocess import dotgetter
+
+from fidicl_jax.data.tables import as_text
+from fidicl_jax.errors import InputError, quote, unknown
+from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.tasks.recasts import RECASTS, Schema
+from fidicl_jax.tasks.rows import Absent, FileRows, RawRow, files_version
+from fidicl_jax.tasks.source import Text, TextSource
+
+LIBRARY_VERSION = importlib.metadata.version("tasksource")
+SPLITS = ("train", "validation")
+MAX_ROWS = 64_000  # the sampling rule counts no more
+_CUT_ROWS = 1_000  # the most that a train split gives up for validation
+# The library rejects labels that `label_values` lacks, and wants distinct names.
+_HIDDEN = {-1: "", "": " ", None: "  "}
+_TEXT_COLUMN = dict(zip(RECASTS, ("sentence1", "inputs", "tokens"), strict=True))
+
+# `get.a.b` answers to every attribute, which sends pickle into endless recursion.
+copyreg.pickle(dotgetter, lambda getter: (dotgetter, (getter.path,)))
+
+
+class Annotated(NamedTuple):
+    splits: Mapping[str, datasets.Dataset]
+    schema: Schema
+
+
+class AnnotatedSource(TextSource):
+    """`kind` is tasksource's task type. An instruction offers `offered` labels, or all."""
+
+    def __init__(
+        self, dataset: str, kind: str, recast: str, splits: Sequence[str], offered: int | None
+    ) -> None:
+        if recast not in RECASTS[kind]:
+            raise unknown(f"{kind} recast", recast, RECASTS[kind])
+        super().__init__(dataset, recast, splits=splits, symbols=recast == "symbols")
+        self._recast, self._schema = RECASTS[kind][recast], Schema(offered=offered)
+
+    @abc.abstractmethod
+    def load(self) -> Annotated:
+        """Called often, so it keeps its result."""
+
+    def version(self, split: str) -> str:
+        """A digest of the annotated rows, as no hash of a function sees all that it calls."""
+        splits, schema = self.load()
+        digest = hashlib.sha256(repr((self.template, schema)).encode())
+        for batch in splits[split].iter(1_000):
+            digest.update(json.dumps(batch, sort_keys=True, default=str).encode())
+        return digest.hexdigest()
+
+    def rows(self, split: str) -> datasets.Dataset:
+        splits, schema = self.load()
+        self._schema = schema._replace(offered=self._schema.offered)
+        return splits[split]
+
+    def render(self, row: RawRow, rng: Random) -> Sequence[Text]:
+        return self._recast(row, self._schema, rng)
+
+
+class _OwnSource(AnnotatedSource):
+    def __init__(
+        self, name: str, annotation: tasksource.Preprocessing, files: dict[str, Path], recast: str
+    ) -> None:
+        # All labels are offered: accuracy among a sample of them would flatter the model.
+        super().__init__(name, _kind(annotation), recast, list(files or SPLITS), offered=None)
+        self._annotation, self._files = annotation, files
+        self._loaded: dict[str, Annotated] = {}
+
+    def load(self) -> Annotated:
+        for path in self._files.values():
+            if not path.is_file():
+                raise InputError(f"{path}: no such file")
+        version = files_version(self._files.values())
+        if version not in self._loaded:
+            # Uncached, since `datasets` would not notice an edit to a function in a module.
+            with library(self.dataset, caching=False):
+                self._loaded = {version: self._annotate()}
+        return self._loaded[version]
+
+    def _annotate(self) -> Annotated:
+        if not self._files:
+            return annotate_hub(self.dataset, self._annotation)
+        return annotate_files(self._annotation, self._files, self.splits)
+
+
+def own_source(
+    name: str,
+    annotation: tasksource.Preprocessing | Mapping[str, Any],
+    *,
+    files: Mapping[str, Path] | None = None,
+    dataset: str | None = None,
+    config: str | None = None,
+    recast: str = "instruction",
+) -> TextSource:
+    """A user's annotation of `files` (by split), or else of a Hub data set.
+
+    A mapping holds the annotation's arguments and its `type`, such as "Classification".
+    """
+    made = copy.copy(_from_mapping(annotation))
+    made.dataset_name, made.config_name = dataset or made.dataset_name, config or made.config_name
+    if not (files or made.dataset_name):
+        raise InputError(f"the task {name} needs files or a Hub dataset")
+    return _OwnSource(name, made, dict(files or {}), recast)
+
+
+def _from_mapping(given: Any) -> tasksource.Preprocessing:
+    if isinstance(given, tasksource.Preprocessing):  # which is a mapping too
+        return given
+    if not isinstance(given, Mapping):
+        raise InputError(f"an annotation is tasksource's or a dictionary, unlike {quote(given)}")
+    arguments = dict(given)
+    if (kind := str(arguments.pop("type", ""))) not in RECASTS:
+        raise unknown("annotation type", kind, RECASTS)
+    known = [field.name for field in dataclasses.fields(getattr(tasksource, kind))]
+    if strangers := arguments.keys() - set(known):
+        raise unknown(f"{kind} argument", str(min(strangers, key=str)), known)
+    return getattr(tasksource, kind)(**arguments)
+
+
+def _kind(annotation: tasksource.Preprocessing) -> str:
+    if (kind := type(annotation).__name__) not in RECASTS:
+        raise unknown("annotation type", kind, RECASTS)
+    return kind
+
+
+@contextmanager
+def library(task: str, *, caching: bool = True) -> Iterator[None]:
+    """Runs `datasets` and tasksource without progress bars, and names the task if they fail."""
+    were_quiet, was_caching = datasets.are_progress_bars_disabled(), datasets.is_caching_enabled()
+    datasets.disable_progress_bars()
+    if not caching:
+        datasets.disable_caching()
+    try:
+        yield
+    except Absent:
+        raise
+    except Exception as error:  # an annotation is arbitrary code
+        raise InputError(f"{task} cannot be annotated: {_cause(error)}") from None
+    finally:
+        if not were_quiet:
+            datasets.enable_progress_bars()
+        if was_caching:
+            datasets.enable_caching()
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, datasets.exceptions.DatasetGenerationError):
+        error = error.__cause__ or error
+    line = str(error).strip().partition("\n")[0][:240]
+    return line if isinstance(error, ValueError) else f"{type(error).__name__}: {line}"
+
+
+def annotate_hub(task: str, annotation: tasksource.Preprocessing) -> Annotated:
+    """Loads as `tasksource.load_task` does, which cannot be told to keep every choice."""
+    name, config = annotation.dataset_name, annotation.config_name
+    options = _format_loader_kwargs(annotation.load_dataset_kwargs, config_name=config or "")
+    config = options.pop("name", None if name in RAW_BUILDERS else config)
+    try:
+        raw = datasets.load_dataset(name, config, **options)
+    except Exception as error:  # the Hub, its client and each file format have their own
+        remedy = (
+            f"the Hub did not give it ({_cause(error)}); check the connection, or use --data-dir"
+        )
+        raise Absent(task, remedy) from None
+    return _annotate(annotation, raw, annotation.splits, SPLITS)
+
+
+def annotate_files(
+    annotation: tasksource.Preprocessing,
+    files: Mapping[str, Path],
+    wanted: Sequence[str] = SPLITS,
+    class_names: Mapping[str, list[str]] = {},
+) -> Annotated:
+    raw = datasets.DatasetDict({split: _table(path, class_names) for split, path in files.items()})
+    if "train" in raw:
+        return _annotate(annotation, raw, SPLITS, wanted)
+    raw["train"] = raw.pop("validation")  # the library insists on a train split
+    splits, schema = _annotate(annotation, raw, SPLITS, ["train"])
+    return Annotated({"validation": splits["train"]}, schema)
+
+
+def _table(path: Path, class_names: Mapping[str, list[str]]) -> datasets.Dataset:
+    """A memory-mapped copy. `datasets` finds it again by the generator's arguments."""
+    arguments = {"path": str(path), "version": (files_version([path]), LIBRARY_VERSION)}
+    folder = str(cache_dir() / "rows")
+    rows = datasets.Dataset.from_generator(_read, gen_kwargs=arguments, cache_dir=folder)
+    for column, names in class_names.items():
+        label = datasets.ClassLabel(names=names)
+        nested = hasattr(rows.features[column], "feature")
+        rows = rows.cast_column(column, datasets.List(label) if nested else label)
+    return rows
+
+
+def _read(path: str, version: object) -> Iterator[RawRow]:
+    mixed = path.lower().endswith(".xlsx")  # a sheet's column may hold both numbers and text
+    for row in FileRows(Path(path)):
+        yield {name: as_text(cell) for name, cell in row.items()} if mixed else row
+
+
+def _annotate(
+    annotation: tasksource.Preprocessing,
+    raw: datasets.DatasetDict,
+    names: Sequence[str | None],
+    wanted: Sequence[str],
+) -> Annotated:
+    """`names` are the source's names for train, validation and perhaps test."""
+    raw, kind = annotation.pre_process(raw), _kind(annotation)
+    train, validation, *rest = (raw.get(name) for name in names)
+    if train is None:  # the library too trains on validation, or else on the only split
+        train, validation = raw.get(names[1]) or next(iter(raw.values())), None
+    if not validation and rest and not annotation.complete_splits:
+        validation = rest[0]  # these sets group their rows, so a random cut would leak
+    if not validation and "validation" in wanted:
+        size = min(_CUT_ROWS, max(1, len(train) // 10))
+        train, validation = train.train_test_split(size, seed=0).values()
+    given = {"train": train, "validation": validation}
+
+    plain = copy.copy(annotation)
+    plain.splits, plain.complete_splits = SPLITS, False  # or the library halves validation
+    if plain.label_values:
+        hidden = {key: name for key, name in _HIDDEN.items() if key not in plain.label_values}
+        plain.label_values = {**plain.label_values, **hidden}
+    options = {"gold_first": False, "max_options": None} if kind == "MultipleChoice" else {}
+    chosen = datasets.DatasetDict({split: given[split] for split in wanted})
+    if plain.labels == "labels" and "labels" not in train.features:
+        raise InputError("there is no column named labels; give the annotation's `labels`")
+    splits = plain(chosen, MAX_ROWS, MAX_ROWS, pre_processed=True, **options)
+    if (column := _TEXT_COLUMN[kind]) not in splits["train"].features:
+        raise InputError(f"there is no column named {column}; give the annotation's `{column}`")
+    return Annotated(splits, Schema(_label_names(splits["train"], kind), annotation.question))
+
+
+def _label_names(rows: datasets.Dataset, kind: str) -> list[str]:
+    feature = rows.features["labels"]
+    if kind == "TokenClassification":
+        feature = getattr(feature, "feature", None)
+        if getattr(feature, "dtype", "").endswith("string"):
+            return sorted({tag for tags in rows["labels"] for tag in tags or ()})
+    names = [str(name).strip() for name in getattr(feature, "names", ())]
+    if kind != "MultipleChoice":
+        if not names:
+            raise InputError(
+                "the labels are numbers or lists; `label_values` gives whole numbers their names"
+            )
+        return names
+    # The library numbers labels such as A to D by sorting them, so a gap would shift the rest.
+    names = ["" if name == "-1" else name for name in names]
+    run = "".join(names).lower()
+    in_order = any(order.startswith(run) for order in (digits, digits[1:], ascii_lowercase))
+    if all(len(name) <= 2 for name in names) and not in_order:
+        raise InputError(f"the labels {quote(names)} do not count the choices without a gap")
+    return names

@@ -1,0 +1,138 @@
+"""Turns a row in tasksource's standard columns into text. Pure functions.
+
+The library's own recasts give no choices to rank, and it has no symbol tuning.
+"""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from tasksource.jev.options import normalize_all_none, refers_to_other_options
+
+from fidicl_jax.data.tables import as_text
+from fidicl_jax.errors import InputError
+from fidicl_jax.tasks.rows import RawRow
+from fidicl_jax.tasks.source import Text
+
+_MOST_LISTED = 10  # a longer list of labels would crowd the text out of the encoder's window
+_VERDICTS = ("entailment", "contradiction")
+
+
+class Schema(NamedTuple):
+    """What a task's rows share. A blank name in `labels` stands for a hidden label."""
+
+    labels: Sequence[str] = ()
+    question: str | None = None
+    offered: int | None = None  # how many labels an instruction offers, if not all
+
+    @property
+    def classes(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.labels) if name]
+
+    def name(self, label: int | None) -> str:
+        return "" if label is None or label < 0 else self.labels[label]
+
+
+def classify(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    gold, text = schema.name(row["labels"]), _text(row, schema.question)
+    if not (gold and text):
+        return []
+    options = _offer([gold], schema.classes, schema.offered, rng)
+    wanted = _either(options) if len(options) <= _MOST_LISTED else "the label"
+    return [Text(f"Answer with {wanted}, and nothing else.\n{text}", gold, options)]
+
+
+def choose(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    index = row["labels"]
+    if schema.labels:  # such as A to D, and perhaps a hidden one that takes up a number
+        index = schema.classes.index(name) if (name := schema.name(index)) else None
+    if index is None or index < 0:
+        return []
+    cells = [row[f"choice{i}"] for i in range(len(row)) if f"choice{i}" in row]
+    if index >= len(cells):
+        raise InputError(f"the label {index} names no choice; choices count from 0")
+    # "None of the above" becomes "None of the other options", which reads well in any place.
+    given = [normalize_all_none([as_text(cell).strip()])[0] for cell in cells]
+    gold = given[index]
+    # "Both A and B" would be wrong after a shuffle, and many sources put the gold choice first.
+    if not gold or any(map(refers_to_other_options, given)):
+        return []
+    options = _offer([gold], [*filter(None, dict.fromkeys(given))], len(ascii_uppercase), rng)
+    if len(options) < 2:
+        return []
+    prompt = _lines(as_text(row["inputs"]), schema.question)
+    if all(option in prompt for option in options):
+        return [Text(prompt, gold, options)]
+    letters = list(ascii_uppercase[: len(options)])
+    listed = map("{}: {}".format, letters, options)
+    ask = f"Pick the best option. Answer with {_either(letters)}, and nothing else."
+    return [Text(_lines(ask, prompt, *listed), letters[options.index(gold)], letters)]
+
+
+def tag(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    tokens, labels = row["tokens"] or [], row["labels"] or []
+    tags = [label if isinstance(label, str) else schema.name(label) for label in labels]
+    if not (tags and all(tags)):
+        return []
+    if len(tokens) != len(tags):
+        raise InputError(f"there are {len(tokens)} tokens but {len(tags)} tags")
+    options = _offer(list(dict.fromkeys(tags)), schema.classes, _MOST_LISTED, rng)
+    ask = f"Copy each word as word:tag, and nothing else. A tag is {_either(options)}."
+    target = _lines(*map("{}:{}".format, tokens, tags))
+    return [Text(_lines(ask, schema.question, *map(as_text, tokens)), target)]
+
+
+def entail(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Zero-shot NLI. Half of the hypotheses name the gold label, and half another."""
+    gold, text = schema.name(row["labels"]), _text(row, schema.question)
+    others = [name for name in schema.classes if name != gold]
+    if not (gold and text and others):
+        return []
+    wrong = rng.random() < 0.5
+    ask = f"Given the premise, is the hypothesis {_either(_VERDICTS)}?"
+    hypothesis = f"Hypothesis: This example is {rng.choice(others) if wrong else gold}."
+    return [Text(_lines(ask, hypothesis, f"Premise: {text}"), _VERDICTS[wrong], _VERDICTS)]
+
+
+def bare(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """For symbol tuning: no instruction, so that only the shots tell what the task is."""
+    gold, text = schema.name(row["labels"]), _text(row, None)
+    return [Text(text, gold, schema.classes)] if gold and text else []
+
+
+# By tasksource's task type, then by name.
+RECASTS: dict[str, dict[str, Callable[[RawRow, Schema, Random], list[Text]]]] = {
+    "Classification": {"instruction": classify, "nli": entail, "symbols": bare},
+    "MultipleChoice": {"instruction": choose},
+    "TokenClassification": {"instruction": tag},
+}
+
+
+def _offer(needed: list[str], pool: Sequence[str], count: int | None, rng: Random) -> list[str]:
+    """`needed`, topped up to `count` from `pool`, in an order that gives nothing away."""
+    others = [name for name in pool if name not in needed]
+    spare = len(others) if count is None else max(0, min(count - len(needed), len(others)))
+    options = needed + rng.sample(others, spare)
+    rng.shuffle(options)
+    return options
+
+
+def _text(row: RawRow, question: str | None) -> str:
+    first, second = (as_text(row.get(column)).strip() for column in ("sentence1", "sentence2"))
+    if not (first or second):
+        return ""
+    if question and "{sentence2}" in question:
+        return _lines(first, question.replace("{sentence2}", second))
+    if first and second:  # the library's questions call a pair by these names
+        first, second = f"text_A: {first}", f"text_B: {second}"
+    return _lines(question, first, second)
+
+
+def _either(options: Sequence[str]) -> str:
+    *most, last = (f'"{option}"' for option in options)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def _lines(*lines: str | None) -> str:
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,131 @@
+"""Registers tasksource's catalogs, English and multilingual, under each recast."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import tasksource
+from tasksource.access import RAW_BUILDERS, lmtasks
+from tasksource.metadata.originals import ORIGINALS
+
+from fidicl_jax.errors import InputError
+from fidicl_jax.tasks import annotated, registry
+from fidicl_jax.tasks.annotated import LIBRARY_VERSION, SPLITS, Annotated, AnnotatedSource
+from fidicl_jax.tasks.held_out import held_out_reason
+from fidicl_jax.tasks.recasts import RECASTS
+from fidicl_jax.tasks.rows import Absent, files_version, in_mirror, mirror
+
+_OFFERED = 4  # as in tasksource-instruct: the gold label and three others
+_UNREADABLE = {"tweet_eval/emoji"}  # T5 reads every one of its labels as the unknown token
+# Mirror folders whose names do not follow from the repository's.
+_FOLDERS = {
+    "openbookqa": "openbookqa/main",
+    "amazon_polarity/amazon_polarity": "amazon_polarity",
+    "dbpedia_14/dbpedia_14": "dbpedia_14",
+    "yelp_review_full/yelp_review_full": "yelp_review_full",
+}
+_MIXTURES = {  # by (multilingual, recast)
+    (False, "instruction"): "tasksource_train",
+    (False, "nli"): "tasksource_nli",
+    (False, "symbols"): "tasksource_symbols",
+    (True, "instruction"): "tasksource_multilingual",
+}
+
+
+class Entry(NamedTuple):
+    """A task of the library. It holds no annotation, so it is cheap to send to a worker."""
+
+    id: str
+    multilingual: bool
+    kind: str
+    folder: str  # in a mirror
+    source_splits: tuple[str, str]
+
+    @property
+    def name(self) -> str:
+        parts = ["tasksource", *["multilingual"] * self.multilingual, *self.id.split("/")]
+        return "_".join(re.findall("[a-z0-9]+", " ".join(dict.fromkeys(parts)).lower()))
+
+    def annotation(self) -> tasksource.Preprocessing:
+        catalog = lmtasks if self.multilingual else tasksource.tasks
+        found = tasksource.load_preprocessing(catalog, id=self.id)
+        return found.view(soft=False) if isinstance(found, tasksource.SoftLabeling) else found
+
+    def mirror_files(self) -> dict[str, Path]:
+        """Only the train file is required."""
+        train, validation = (f"{self.folder}/{split}.jsonl" for split in self.source_splits)
+        files = {"train": in_mirror(self.name, train)}
+        others = {"validation": validation, "labels": f"{self.folder}/labels.json"}
+        paths = {role: Path(mirror() or "", path) for role, path in others.items()}
+        return files | {role: path for role, path in paths.items() if path.is_file()}
+
+
+class LibrarySource(AnnotatedSource):
+    def __init__(self, entry: Entry, recast: str) -> None:
+        super().__init__(entry.name, entry.kind, recast, SPLITS, _OFFERED)
+        self.entry = entry
+
+    def is_mirrored(self) -> bool:
+        try:
+            return mirror() is not None and bool(self.entry.mirror_files())
+        except Absent:
+            return False
+
+    def version(self, split: str) -> str:
+        return self._mirror_version() or super().version(split)
+
+    def load(self) -> Annotated:
+        return _load(self.entry, self._mirror_version())
+
+    def _mirror_version(self) -> str | None:
+        if not mirror():
+            return None
+        return f"{files_version(self.entry.mirror_files().values())} {LIBRARY_VERSION}"
+
+
+@lru_cache(maxsize=4)  # a task's splits and recasts all ask
+def _load(entry: Entry, mirror_version: str | None) -> Annotated:
+    if mirror_version:
+        files = entry.mirror_files()
+        labels = files.pop("labels", None)
+        with annotated.library(entry.name):
+            names = json.loads(labels.read_bytes()) if labels else {}
+            return annotated.annotate_files(entry.annotation(), files, class_names=names)
+    try:
+        with annotated.library(entry.name):
+            return annotated.annotate_hub(entry.name, entry.annotation())
+    except Absent:
+        raise
+    except InputError as error:  # one of hundreds has changed on the Hub: let a run go without it
+        raise Absent(entry.name, f"{error}; a newer tasksource may read it") from None
+
+
+def entries(multilingual: bool) -> Iterator[Entry]:
+    """The tasks that have named labels or choices, and owe nothing to a held-out task."""
+    for task in tasksource.list_tasks(multilingual=multilingual, instruct=True).itertuples():
+        files = re.findall(
+            r"hf://datasets/([\w.-]+/[\w.-]+)", str(task.mapping.load_dataset_kwargs)
+        )
+        names = [task.id, task.dataset_name, task.config_name or "", *files]
+        names += [original for name in names for original in ORIGINALS.get(name, ())]
+        if held_out_reason(names) or task.mapping.get("regression") or task.id in _UNREADABLE:
+            continue
+        folder = "/".join(filter(None, [task.dataset_name.split("/")[-1], task.config_name]))
+        folder = task.id if task.dataset_name in RAW_BUILDERS else _FOLDERS.get(folder, folder)
+        train, validation, _ = task.mapping.splits
+        splits = train or "train", validation or "validation"
+        yield Entry(task.id, multilingual, task.task_type, f"raw/{folder}", splits)
+
+
+def register() -> None:
+    members: dict[tuple[bool, str], list[str]] = {}
+    for entry in sorted([*entries(False), *entries(True)]):  # the library's order varies by run
+        for recast in RECASTS[entry.kind]:
+            name = entry.name if recast == "instruction" else f"{entry.name}_{recast}"
+            registry.add_task(name, LibrarySource(entry, recast))
+            members.setdefault((entry.multilingual, recast), []).append(name)
+    for key, name in _MIXTURES.items():
+        registry.add_mixture(name, members[key], rate=registry.by_capped_size)

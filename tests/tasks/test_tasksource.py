@@ -1,0 +1,183 @@
+"""tasksource's catalogs: what is registered, and its rows from a mirror and in the Hub's layout."""
+
+import json
+import socket
+from collections import Counter
+
+import cloudpickle
+import datasets
+import huggingface_hub
+import pytest
+import seqio
+import tasksource
+
+from fidicl_jax.errors import InputError
+from fidicl_jax.tasks import annotated, tasksource_tasks
+from fidicl_jax.tasks.held_out import held_out_reason
+from fidicl_jax.tasks.rows import Absent
+
+MIXTURES = ["tasksource_train", "tasksource_nli", "tasksource_symbols", "tasksource_multilingual"]
+# The library's ids, or their first parts. Written apart from the guard's own list.
+CONTAMINATED = """
+    anli hellaswag super_glue/cb super_glue/copa super_glue/wic glue/rte glue/wnli winogrande
+    balanced-copa xcopa xstory_cloze xlwic winodict winowhy definite_pronoun_resolution
+    recast_white/dpr art tracie joci swag equate doc-nli multilingual-NLI-26lang-2mil7
+    dataset_train_nli zero-shot-label-nli multilingual-zero-shot-label-nli tasksource_dpo_pairs
+    icl-symbol-tuning-instruct UltraFeedback-paired strategy-qa vitaminc language-identification
+""".split()  # noqa: SIM905
+
+
+def source(name):
+    return seqio.TaskRegistry.get(name).source
+
+
+def sources(mixture):
+    return [task.source for task in seqio.MixtureRegistry.get(mixture).tasks]
+
+
+def rendered(one, split="train", cap=None):
+    return [text for _, texts in one.texts(split, cap) for text in texts]
+
+
+@pytest.fixture
+def hub(tmp_path, tmp_path_factory, monkeypatch):
+    """Publishes to a folder in the Hub's layout, where `datasets` looks before it goes online."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FIDICL_DATA_DIR", raising=False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("went online"))
+
+    def publish(repo, config="default", classes=None, **splits):
+        for split, rows in splits.items():
+            table = datasets.Dataset.from_list(rows)
+            if classes:
+                table = table.cast_column("label", datasets.ClassLabel(names=classes))
+            table.to_parquet(tmp_path / repo / config / f"{split}-00000-of-00001.parquet")
+        files = [{"split": split, "path": f"{config}/{split}-*"} for split in splits]
+        card = json.dumps([{"config_name": config, "data_files": files}])
+        (tmp_path / repo / "README.md").write_text(f"---\nconfigs: {card}\n---\n")
+        # `datasets` caches a Hub set by its commit, which a folder lacks.
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("commit"))
+        tasksource_tasks._load.cache_clear()
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    tasksource_tasks._load.cache_clear()
+    yield publish
+    tasksource_tasks._load.cache_clear()
+
+
+def sentences(count, label=None):
+    return [{"sentence": f"line {i}", "label": label or i % 2} for i in range(count)]
+
+
+def test_the_mixtures_are_large_and_hold_their_recast():
+    recasts = ["instruction", "nli", "symbols", "instruction"]
+    for mixture, recast in zip(MIXTURES, recasts, strict=True):
+        found = sources(mixture)
+        assert len(found) >= 400
+        assert {(one.template, one.symbols) for one in found} == {(recast, recast == "symbols")}
+    assert source("tasksource_glue_sst2_nli").dataset == "tasksource_glue_sst2"
+    for mixture in ("tasksource_train", "tasksource_multilingual"):
+        kinds = {one.entry.kind for one in sources(mixture)}
+        assert kinds == {"Classification", "MultipleChoice", "TokenClassification"}
+
+
+def test_no_mixture_touches_a_held_out_source():
+    listed = [*tasksource.list_tasks().id, *tasksource.list_tasks(multilingual=True).id]
+    used = {one.entry.id for mixture in MIXTURES for one in sources(mixture)}
+    for name in CONTAMINATED:
+        matches = {task for task in listed if f"{task}/".startswith(f"{name}/")}
+        assert matches, f"{name} is no longer in the library"
+        assert not matches & used
+    repos = {repo.split("/")[-1].lower() for repo in tasksource.hub_datasets(used)}
+    assert not repos & {"anli", "hellaswag", "winogrande", "xlwic", "bigbench", "story_cloze"}
+
+
+def test_the_guard_matches_whole_words_of_any_name():
+    assert held_out_reason(["new-task", "someone/ANLI-French"]) == "is held out"
+    assert held_out_reason(["WANLI", "quartz", "wice", "cbt/ne"]) is None
+
+
+def test_numeric_and_multi_label_tasks_are_left_out():
+    used = {one.entry.id for one in sources("tasksource_train")}
+    assert not used & {"glue/stsb", "clear/readability", "lex_glue/eurlex", "tweet_eval/emoji"}
+
+
+def test_every_mirrored_task_renders(data_dir, monkeypatch):
+    monkeypatch.setenv("FIDICL_DATA_DIR", str(data_dir))
+    monkeypatch.setattr(annotated, "MAX_ROWS", 60)
+    tasksource_tasks._load.cache_clear()
+    present = [one for mixture in MIXTURES for one in sources(mixture) if one.is_mirrored()]
+    assert len({one.dataset for one in present}) >= 40
+    for one in sorted(present, key=lambda one: one.dataset):
+        for split in one.splits:
+            texts = rendered(one, split)
+            assert len(texts) >= 0.9 * len(one.rows(split)) > 0, one.dataset
+            if one.entry.kind != "TokenClassification":
+                assert all(text.target in text.choices for text in texts), one.dataset
+    tasksource_tasks._load.cache_clear()
+
+
+def test_a_mirror_is_versioned_by_its_files_and_says_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIDICL_DATA_DIR", str(tmp_path))
+    one = cloudpickle.loads(cloudpickle.dumps(source("tasksource_glue_sst2")))
+    assert not one.is_mirrored()
+    with pytest.raises(Absent, match="tasksource_glue_sst2 is absent"):
+        one.version("train")
+    folder = tmp_path / "raw/glue/sst2"
+    folder.mkdir(parents=True)
+    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, sentences(20))))
+    with pytest.raises(InputError, match=r"tasksource_glue_sst2 .* labels are numbers"):
+        one.rows("train")
+    seen = set()
+    for names in (["bad", "good"], ["sour", "sweet"]):
+        (folder / "labels.json").write_text(json.dumps({"label": names}))
+        seen.add(one.version("train"))
+        assert {text.target for text in rendered(one)} == set(names)
+    assert len(seen) == 2
+    assert one.is_mirrored()
+
+
+def test_hub_validation_stays_whole_and_hidden_labels_are_skipped(hub):
+    splits = {"train": sentences(30), "validation": sentences(10) + sentences(2, -1)}
+    hub("nyu-mll/glue", "sst2", ["negative", "positive"], **splits)
+    one = source("tasksource_glue_sst2")
+    assert [len(texts) for _, texts in one.texts("validation")] == [1] * 10 + [0] * 2
+    assert [text.target for text in rendered(one)] == ["negative", "positive"] * 15
+    before = one.version("train")
+    hub("nyu-mll/glue", "sst2", ["negative", "positive"], **splits | {"train": sentences(31)})
+    assert one.version("train") != before
+
+
+def test_hub_rows_are_capped_and_validation_is_cut_from_train(hub, monkeypatch):
+    monkeypatch.setattr(annotated, "MAX_ROWS", 50)
+    hub("nyu-mll/glue", "sst2", ["negative", "positive"], train=sentences(200))
+    one = source("tasksource_glue_sst2_symbols")
+    train, validation = ({text.input for text in rendered(one, split)} for split in one.splits)
+    assert (len(train), len(validation), len(train & validation)) == (50, 20, 0)
+
+
+def test_a_source_that_puts_the_gold_choice_first_gives_nothing_away(hub):
+    wrong = {f"distractor{i}": f"wrong {i}" for i in (1, 2, 3)}
+    rows = [{"question": f"Why {i}?", "correct_answer": "right", **wrong} for i in range(400)]
+    hub("allenai/sciq", train=rows, validation=rows[:4])
+    texts = rendered(source("tasksource_sciq"))
+    assert all(f"{text.target}: right" in text.input for text in texts)
+    places = Counter(text.target for text in texts)
+    assert all(70 < places[letter] < 130 for letter in "ABCD")
+
+
+def test_a_hub_set_that_is_missing_or_has_changed_is_absent(hub):
+    with pytest.raises(Absent, match="tasksource_glue_cola is absent: the Hub did not give it"):
+        source("tasksource_glue_cola").version("train")
+    hub("nyu-mll/glue", "cola", train=[{"other": "x", "label": 0}] * 20)
+    with pytest.raises(Absent, match=r"tasksource_glue_cola cannot be annotated: .*sentence"):
+        source("tasksource_glue_cola").version("train")
+
+
+def test_a_users_annotation_reads_a_hub_set(hub):
+    hub("me/notes", "en", ["no", "yes"], train=sentences(6), validation=sentences(4))
+    line = {"type": "Classification", "sentence1": "sentence", "labels": "label"}
+    one = annotated.own_source("notes", line, dataset="me/notes", config="en")
+    assert [text.target for text in rendered(one, "validation")] == ["no", "yes"] * 2
