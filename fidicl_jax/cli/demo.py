@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         "(all model-written and model-labelled).",
         flush=True,
     )
-    checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype)
+    checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto")
     settings = Settings().resolve(checkpoint, task)
     results.classify(
         Predictor(checkpoint, task, reader.prompt, settings), reader, queries, None, None

@@ -14,6 +14,9 @@ from fidicl_jax.errors import InputError
 COMMANDS = {
     "demo": "classify a small built-in example, and time FiD against concatenation",
     "predict": "classify a file from a few labelled rows",
+    "tasks": "list, show and build the registered tasks",
+    "evaluate": "run the paper's evaluation protocol",
+    "report": "tabulate and chart result folders beside the paper's figures",
 }
 
 
@@ -33,7 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.description = module.__doc__
                 command.set_defaults(run=module.run)
                 module.add_arguments(command)
-        arguments = parser.parse_args(argv)
+        # Gin's bindings have no fixed names, so argparse cannot know them.
+        arguments, rest = parser.parse_known_args(argv)
+        takes_gin = hasattr(arguments, "gin_file")
+        if strangers := [word for word in rest if not (takes_gin and word.startswith("--gin."))]:
+            parser.error(f"unrecognized arguments: {' '.join(strangers)}")
+        arguments.gin_bindings = [word.removeprefix("--gin.") for word in rest]
         with terminal.messages():
             arguments.run(arguments)
     except BrokenPipeError:

@@ -1,8 +1,21 @@
 """Flags that several commands share."""
 
 import argparse
+import csv
 
+from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.predict.settings import DEFAULT_MODEL
+
+FUSIONS = f"auto (default), readout, {', '.join(METHODS)}"
+
+
+def names(text: str) -> tuple[str, ...]:
+    """Separated by commas. A name with a comma goes in double quotes, as in a CSV."""
+    return tuple(next(csv.reader([text.replace("\n", " ")], skipinitialspace=True)) or [""])
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
 
 
 def positive(text: str) -> int:
@@ -13,4 +26,11 @@ def positive(text: str) -> int:
 
 def add_model(group: argparse._ActionsContainer) -> None:
     group.add_argument("--model", help=f"a Hub name or a folder (default: {DEFAULT_MODEL})")
-    group.add_argument("--dtype", default="auto", help="auto (default), float32 or bfloat16")
+    group.add_argument("--dtype", help="auto (default), float32 or bfloat16")
+
+
+def add_scoring(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--layout", help="paper or t5")
+    add("--ensemble-rule", metavar="RULE", help="mean-log-prob or sum-prob")
+    add("--length-normalize", action=argparse.BooleanOptionalAction, help="score by token means")

@@ -1,7 +1,6 @@
 """Classify the rows of a file from a few labelled rows, with no training."""
 
 import argparse
-import csv
 import os
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,6 @@ from fidicl_jax.atomic import check_writable
 from fidicl_jax.cli import options, results, terminal
 from fidicl_jax.data.tables import ReadOptions, check_output
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.predictor import Predictor
@@ -32,10 +30,6 @@ _FITTING = [
 ]
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(next(csv.reader([text.replace("\n", " ")], skipinitialspace=True)) or [""])
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files (CSV, TSV, JSON Lines, Parquet or xlsx)").add_argument
     add("--support", type=Path, metavar="FILE", help="the labelled rows")
@@ -49,19 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("method (by default, as the checkpoint records)")
     options.add_model(group)
     add = group.add_argument
-    add("--fusion", help=f"auto (default), readout, {', '.join(METHODS)}")
-    add("--layout", help="paper or t5")
+    add("--fusion", help=options.FUSIONS)
     add("--template", help="Jinja over a row's columns, or a file that holds it")
-    add("--choices", type=_names, metavar="A,B", help="default: the support's labels")
-    add("--ensemble-rule", metavar="RULE", help="mean-log-prob or sum-prob")
-    add("--length-normalize", action=argparse.BooleanOptionalAction, help="score by token means")
+    add("--choices", type=options.names, metavar="A,B", help="default: the support's labels")
+    options.add_scoring(group)
 
     add = parser.add_argument_group("reading").add_argument
     add("--text-column", metavar="NAME", help="default: text or input")
     add("--label-column", metavar="NAME", help="default: label or target")
     add("--choices-column", metavar="NAME", help="a list for each row (default: choices)")
-    add("--columns", type=_names, metavar="A,B", help="column names, for files with no header")
-    add("--query-columns", type=_names, metavar="A,B", help="the same, for the queries alone")
+    add(
+        "--columns",
+        type=options.names,
+        metavar="A,B",
+        help="column names, for files with no header",
+    )
+    add(
+        "--query-columns", type=options.names, metavar="A,B", help="the same, for the queries alone"
+    )
     add("--sheet", metavar="NAME", help="the workbook's sheet")
     add("--query-sheet", metavar="NAME", help="the same, for the queries alone")
     add("--separator", metavar="CHAR", help="default: found from the header")
@@ -108,7 +107,7 @@ def run(args: argparse.Namespace) -> None:
     own_choices = queries is not None and "choices" in queries.found
 
     if saved:
-        predictor = saved.restore(open_model(args.model or saved.model, args.dtype))
+        predictor = saved.restore(open_model(args.model or saved.model, args.dtype or "auto"))
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")
     else:
         if not (shots or args.choices or own_choices):
@@ -117,7 +116,7 @@ def run(args: argparse.Namespace) -> None:
         task = Task.build(
             shots, args.choices or (), source=source, queries_have_choices=own_choices
         )
-        checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype)
+        checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto")
         track = partial(terminal.progress, total=len(shots), unit="shots")
         predictor = Predictor.fit(checkpoint, task, reader.prompt, settings, track)
     if args.save_classifier:

@@ -1,6 +1,7 @@
 """Messages, progress and tables. Results go to standard output, and the rest to standard error."""
 
 import logging
+import os
 import sys
 import time
 import warnings
@@ -59,6 +60,20 @@ def messages() -> Iterator[None]:
         logger.propagate = True
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """TensorFlow's native code writes to standard error as it loads, whatever its log level."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere, warnings.catch_warnings(action="ignore"):  # noqa: PTH123
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
 def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, None]:
     start = shown = latest = time.monotonic()
     done = 0
@@ -90,7 +105,8 @@ def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, No
             yield item
     finally:
         live.stop()
-    say(f"{done:,} {unit} in {latest - start:,.1f} s, {rate():,.1f} a second.")
+    if done:
+        say(f"{done:,} {unit} in {latest - start:,.1f} s, {rate():,.1f} a second.")
 
 
 def width() -> int:

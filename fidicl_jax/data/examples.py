@@ -20,6 +20,11 @@ class Example:
     span: tuple[int, int] | None = None  # the text within `input`, if it is not all of it
     row: int | None = None  # the place in its source
 
+    @property
+    def identity(self) -> tuple[bytes, tuple[Answer, ...]]:
+        """Equal for examples of one file that ask the same question."""
+        return self.input.tobytes(), self.choices
+
 
 @dataclass(frozen=True, slots=True)
 class Episode:

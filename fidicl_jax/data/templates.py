@@ -29,8 +29,8 @@ class Sandbox(SandboxedEnvironment):
 
 
 class Template:
-    def __init__(self, source: str) -> None:
-        environment = Sandbox(undefined=jinja2.StrictUndefined)
+    def __init__(self, source: str, environment: Sandbox | None = None) -> None:
+        environment = environment or Sandbox(undefined=jinja2.StrictUndefined)
         try:
             tree = environment.parse(source)
             # A column may be named like one of Jinja's functions, such as `range`.
@@ -43,7 +43,7 @@ class Template:
                 f"the template is broken at line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, values: Mapping[str, Any], where: str) -> str:
+    def render(self, values: Mapping[str, Any], where: str = "") -> str:
         parts, size = [], 0
         try:
             for part in self._template.generate(values):
@@ -51,5 +51,5 @@ class Template:
                 if (size := size + len(part)) > MAX_RENDERED:
                     raise OverflowError(f"it gives over {MAX_RENDERED:,} characters")
         except Exception as error:  # an expression can raise anything
-            raise InputError(f"{where}: the template failed: {error}") from None
+            raise InputError(f"{where}: the template failed: {error}".removeprefix(": ")) from None
         return "".join(parts)

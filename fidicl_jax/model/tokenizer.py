@@ -48,6 +48,9 @@ class Tokenizer:
         content += proto.normalizer_spec.precompiled_charsmap
         self.fingerprint = hashlib.sha256(content).hexdigest()[:16]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.model,)
+
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
         return cls.from_files(Files(str(folder), folder))

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.fusion import ridge
 from fidicl_jax.fusion.engine import Outcome
-from fidicl_jax.fusion.learner import FusionScorer, Scores
+from fidicl_jax.fusion.learner import FusionScorer, Scorer, Scores
 
 _PENALTY = 0.3  # against a kernel whose diagonal averages 1
 # The weights of the ridge's and the label names' scores when the shots say nothing about them.
@@ -83,16 +83,19 @@ def _features(outcome: Outcome) -> Float[np.ndarray, " features"]:
 
 @dataclass(frozen=True)
 class Readout:
-    """The readout as a `Learner`. The shots share one set of choices, and each has its gold."""
+    """The readout as a `Learner`. It is zero-shot unless the shots share their classes."""
 
     zero_shot: FusionScorer
     track: Track = iter
 
-    def __call__(self, supports: Sequence[Example]) -> "ReadoutScorer":
+    def __call__(self, supports: Sequence[Example]) -> Scorer:
+        classes = supports[0].choices
+        if any(s.choices != classes or s.gold is None or not len(s.input) for s in supports):
+            return self.zero_shot
         scores, outcomes = zip(*self.track(self.zero_shot.with_states(supports)), strict=True)
         features = np.stack([_features(outcome) for outcome in outcomes])
         state = fit_state(features, np.stack(scores), np.array([shot.gold for shot in supports]))
-        return ReadoutScorer(self.zero_shot, supports[0].choices, state)
+        return ReadoutScorer(self.zero_shot, classes, state)
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _floats(numbers: Numbers) -> Numbers:
     return None if numbers is None else {key: float(value) for key, value in numbers.items()}
 
 
-def _defused(cell: Any) -> str:
+def defused(cell: Any) -> str:
     text = as_text(cell)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
@@ -67,8 +67,8 @@ def _csv(path: Path, names: list[str], table: Table) -> Iterator[_WriteCells]:
     # Excel reads a CSV as UTF-8 only if it starts with a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_defused, names))
-        yield lambda cells: writer.writerow(map(_defused, cells))
+        writer.writerow(map(defused, names))
+        yield lambda cells: writer.writerow(map(defused, cells))
 
 
 @contextmanager

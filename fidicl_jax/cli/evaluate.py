@@ -1,0 +1,96 @@
+"""Run the paper's evaluation protocol. Run it again to resume, or to add tasks and methods."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from fidicl_jax.cli import gin_files, options, report, task_setup, terminal
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.evaluation.evaluate import evaluate, make_learners
+from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.model.checkpoint import load_tokenizer
+from fidicl_jax.model.runtime import resolve_dtype
+from fidicl_jax.predict.settings import DEFAULT_MODEL, READOUT, Settings, open_model
+
+gin_files.configurable(Protocol)
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    model: str = DEFAULT_MODEL
+    dtype: str = "auto"
+    fusion: Sequence[str] = ("auto",)
+    layout: str | None = None
+    ensemble_rule: str | None = None
+    length_normalize: bool | None = None
+    output: str | None = None
+    build: bool = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("protocol (lists are separated by commas)").add_argument
+    add("--output", metavar="DIR", help="the result folder")
+    add("--tasks", type=options.names, help="suites, tasks or mixtures (default: meta_test_11)")
+    add("--templates", type=options.names, help="promptsource's names (default: all)")
+    add("--seeds", type=options.numbers, help="default: 0,1,32,42,1024")
+    add("--shots", type=options.numbers, help="default: 16")
+    changes = "none (default), random_label, wrong_label, no_label, no_input, other_task"
+    add("--perturbations", type=options.names, help=changes)
+    add(
+        "--limit", type=options.positive, metavar="N", help="a seeded sample of each task's queries"
+    )
+    add("--keep-overlap", action="store_true", default=None, help="score queries that are shots")
+    add("--no-build", dest="build", action="store_false", default=None, help="use the store as is")
+
+    group = parser.add_argument_group("method (by default, as the checkpoint records)")
+    options.add_model(group)
+    group.add_argument("--fusion", type=options.names, help=f"one or more of {options.FUSIONS}")
+    options.add_scoring(group)
+    task_setup.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    gin_files.parse(args.gin_file, args.gin_bindings)
+    config, protocol, data = (
+        gin_files.make(cls, args) for cls in (Evaluation, Protocol, task_setup.Data)
+    )
+    if not config.output:
+        raise InputError("name the result folder with --output")
+    fusions = [config.fusion] if isinstance(config.fusion, str) else config.fusion
+    rules = {
+        name: getattr(config, name) for name in ("layout", "ensemble_rule", "length_normalize")
+    }
+    for fusion in fusions:
+        Settings(fusion=fusion, **rules).check()
+    resolve_dtype(config.dtype)
+
+    # Without the extra, a store that the user names can still be read.
+    can_build = jax.process_count() == 1 and (task_setup.has_extra() or not data.store)
+    store = data.open_store(
+        load_tokenizer(config.model),
+        protocol.task_names,
+        build=config.build and can_build,
+        skip_absent=protocol.skip_absent,
+    )
+    checkpoint = open_model(config.model, config.dtype)
+    own = checkpoint.record.fusion
+    if "auto" in fusions:
+        why = "was trained for it" if own else "was not trained for fusion, which would harm it"
+        terminal.say(f"auto is {own or READOUT}: {checkpoint.name} {why}.")
+    if others := [name for name in fusions if name not in ("auto", "zero-shot", READOUT, own)]:
+        warn(f"{checkpoint.name} was not trained for {', '.join(others)}")
+    given = {name: value for name, value in rules.items() if value is not None}
+    checkpoint = replace(checkpoint, record=replace(checkpoint.record, **given))
+    learners = make_learners(checkpoint, [(own or READOUT) if f == "auto" else f for f in fusions])
+    output = Path(config.output)
+    evaluate(
+        checkpoint, learners, store, protocol, output, partial(terminal.progress, unit="results")
+    )
+    if jax.process_index() == 0:
+        report.print_summary([output])
+        terminal.say(f"Wrote {output / 'results.csv'}. For charts: fidicl report {output}")

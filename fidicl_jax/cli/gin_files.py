@@ -1,0 +1,69 @@
+"""Gin at the edge: files and `--gin.NAME=VALUE` fill frozen dataclasses, and no more."""
+
+import argparse
+import inspect
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from fidicl_jax.errors import InputError, unknown
+
+PACKAGED = Path(__file__).parents[1] / "gin"
+_classes: dict[str, type] = {}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("gin (flags win over it; also --gin.NAME=VALUE)")
+    group.add_argument("--gin_file", action="append", default=[], metavar="FILE", help="repeatable")
+
+
+def configurable(cls: Any) -> Any:
+    """Registers a class without changing it, so that library code runs without gin."""
+    if cls.__name__ not in _classes:
+        _classes[cls.__name__] = cls
+        gin.register(cls.__name__, module="fidicl")(cls)
+    return cls
+
+
+def parse(files: Sequence[str], bindings: Sequence[str]) -> None:
+    gin.clear_config()
+    for name in files:
+        if not Path(name).is_file() and not (PACKAGED / name).is_file():
+            packaged = [path.relative_to(PACKAGED).as_posix() for path in PACKAGED.rglob("*.gin")]
+            raise unknown("gin file", name, packaged)
+    try:
+        gin.parse_config_files_and_bindings(files, bindings, finalize_config=False)
+    except Exception as error:  # gin raises many kinds, and runs the imports in a file
+        raise _explained(error) from None
+
+
+def make(cls: Any, flags: argparse.Namespace) -> Any:
+    """An instance from gin's bindings, with the flags that were given on top."""
+    given = {name: getattr(flags, name, None) for name in inspect.signature(cls).parameters}
+    try:
+        bound = gin.get_bindings(f"fidicl.{cls.__name__}")
+    except (TypeError, ValueError) as error:
+        raise _explained(error) from None
+    return cls(**bound | {name: value for name, value in given.items() if value is not None})
+
+
+def _explained(error: Exception) -> InputError:
+    first, _, where = str(error).partition("\n")
+    if found := re.search(r"No configurable matching (?:reference )?'@?(?:\w+/)*([\w.]+)", first):
+        error = unknown("gin name", found[1], _classes)
+    elif found := re.search(
+        r"Configurable '(?:.*\W)?(\w+)' doesn't have a parameter named '(\w+)'", first
+    ):
+        names = inspect.signature(_classes.get(found[1], object)).parameters
+        error = unknown(
+            "gin name", f"{found[1]}.{found[2]}", [f"{found[1]}.{one}" for one in names]
+        )
+    else:
+        error = InputError(f"gin: {first}")
+    return InputError(" ".join([str(error), *where.split()]))
+
+
+gin.add_config_file_search_path(str(PACKAGED))

@@ -1,0 +1,119 @@
+"""What the commands that read tasks share: the registries, users' tasks, and the store."""
+
+import argparse
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fidicl_jax.cli import gin_files, options, terminal
+from fidicl_jax.data import transfer
+from fidicl_jax.data.store import Store, key_of
+from fidicl_jax.errors import InputError
+from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.model.tokenizer import Tokenizer
+
+_EXTRA = ("datasets", "seqio", "tasksource", "tensorflow")
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A user's task. The fields are the arguments of `fidicl_jax.tasks.add_task`."""
+
+    name: str
+    template: str | None = None
+    choices: str | Sequence[str] | None = None
+    annotation: Any = None
+    recast: str = "instruction"
+    train: str | None = None
+    validation: str | None = None
+    dataset: str | None = None
+    config: str | None = None
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    data_dir: str | None = None
+    store: str | None = None
+    modules: Sequence[str] = ()
+    own_tasks: Sequence[Task] = ()
+    max_rows: int | None = None
+    workers: int | None = None
+
+    def registries(self) -> ModuleType:
+        """`fidicl_jax.tasks`, with the user's tasks added."""
+        if not has_extra():
+            raise InputError(
+                "this needs the tasks extra; in the project's folder: pip install '.[tasks]'"
+            )
+        if self.data_dir:
+            os.environ["FIDICL_DATA_DIR"] = str(Path(self.data_dir).absolute())
+        logging.getLogger("tensorflow").setLevel(logging.ERROR)
+        with terminal.silenced():
+            tasks = importlib.import_module("fidicl_jax.tasks")
+        for task in self.own_tasks:
+            tasks.add_task(**asdict(task))
+        for name in self.modules:
+            _import(name)
+        return tasks
+
+    def open_store(
+        self, tokenizer: Tokenizer, names: Sequence[str], *, build: bool, skip_absent: bool
+    ) -> Store:
+        """Copies a remote store. A local one is brought up to date, if `build`."""
+        if self.store and "://" in self.store:
+            store = Store(cache_dir() / "copies" / key_of(self.store), tokenizer)
+            transfer.fetch(self.store, store, names)
+            return store
+        # A store has one version of a task, so each source of data has its own by default.
+        source = self.data_dir or os.environ.get("FIDICL_DATA_DIR")
+        default = (
+            cache_dir() / "stores" / (key_of(os.path.realpath(source))[:12] if source else "hub")
+        )
+        store = Store(Path(self.store or default), tokenizer)
+        if build:
+            self.registries().build.build(
+                store,
+                names,
+                max_rows=self.max_rows,
+                skip_absent=skip_absent,
+                workers=self.workers or 1,
+                track=partial(terminal.progress, unit="tasks"),
+            )
+        return store
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, store: bool = True) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data-dir", metavar="DIR", help="a local mirror (default: $FIDICL_DATA_DIR, or the Hub)")
+    add("--module", dest="modules", action="append", help="a module or .py file that adds tasks")
+    if store:
+        add("--store", metavar="DIR", help="the token store, or its URL (default: in the cache)")
+        add("--skip-absent", action="store_true", default=None, help="go on without absent data")
+        add("--max-rows", type=options.positive, metavar="N", help="cap each train split")
+        add("--workers", type=options.positive, metavar="N", help="processes that build")
+    gin_files.add_arguments(parser)
+
+
+def has_extra() -> bool:
+    return all(importlib.util.find_spec(name) for name in _EXTRA)
+
+
+def _import(name: str) -> None:
+    path = Path(name)
+    is_file = path.suffix == ".py"
+    sys.path.insert(0, str(path.parent.absolute() if is_file else Path.cwd()))
+    module = path.stem if is_file else name
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"cannot import {name}: {error}") from None

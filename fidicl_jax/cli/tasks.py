@@ -1,0 +1,109 @@
+"""List, show and build the registered tasks."""
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+from itertools import islice
+
+from fidicl_jax.cli import gin_files, options, task_setup, terminal
+from fidicl_jax.cli.evaluate import Evaluation
+from fidicl_jax.data import transfer
+from fidicl_jax.errors import InputError, unknown, warn
+from fidicl_jax.fusion.layout import Arrangement, Layout
+from fidicl_jax.fusion.methods import get_method
+from fidicl_jax.model.checkpoint import load_tokenizer
+from fidicl_jax.model.files import locate
+from fidicl_jax.model.record import Record
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    listing, show, build = (
+        actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in (
+            ("list", "name the tasks, without reading any data"),
+            ("show", "print a task's rows, and the tokens that the model sees"),
+            ("build", "tokenise tasks into a store"),
+        )
+    )
+    listing.add_argument("--mixture", metavar="NAME", help="only this mixture's tasks")
+    listing.add_argument("--mixtures", action="store_true", help="name the mixtures instead")
+    show.add_argument("task")
+    show.add_argument("--split", help="default: the first that the store would hold")
+    show.add_argument("--rows", type=options.positive, default=3, metavar="N")
+    show.add_argument("--fusion", default="fid", help="whose tokens to show (default: fid)")
+    show.add_argument("--layout", help="paper or t5 (default: the checkpoint's)")
+    build.add_argument("--tasks", "--mixture", type=options.names, required=True, metavar="NAMES")
+    build.add_argument("--publish", metavar="URL", help="copy the store to a folder or a bucket")
+    for action, handler in ((listing, _list), (show, _show), (build, _build)):
+        action.set_defaults(action=handler)
+        if action is not listing:
+            action.add_argument("--model", help="whose tokenizer to use; no weights are fetched")
+        task_setup.add_arguments(action, store=action is build)
+
+
+def run(args: argparse.Namespace) -> None:
+    gin_files.parse(args.gin_file, args.gin_bindings)
+    args.action(args, gin_files.make(task_setup.Data, args))
+
+
+def _list(args: argparse.Namespace, data: task_setup.Data) -> None:
+    catalog = data.registries().catalog
+    if args.mixtures:
+        print("\n".join(catalog.mixture_names()))
+        return
+    tasks = catalog.tasks_of(args.mixture) if args.mixture else catalog.all_tasks()
+    width = max(len(task.name) for task in tasks)
+    for task in tasks:
+        template = getattr(task.source, "template", "") if sys.stdout.isatty() else ""
+        print(terminal.plain(f"{task.name:{width}}  {template}").rstrip())
+
+
+def _show(args: argparse.Namespace, data: task_setup.Data) -> None:
+    tasks, model = data.registries(), gin_files.make(Evaluation, args).model
+    task, *others = tasks.catalog.tasks_of(args.task)
+    if others:
+        terminal.say(f"{args.task} is a mixture of {len(others) + 1} tasks; showing {task.name}.")
+    source, tokenizer = tasks.catalog.source_of(task), load_tokenizer(model)
+    split = args.split or source.stored_splits()[0]
+    if split not in source.splits:
+        raise unknown(f"split of {task.name}", split, source.splits)
+    layout = Layout.named(args.layout or Record.from_files(locate(model)).layout, tokenizer)
+    rendered = ((row, text) for row, texts in source.texts(split) for text in texts)
+    shown = list(islice(rendered, args.rows))
+    if not shown:
+        raise InputError(f"{task.name} has no rows in {split} that its template applies to")
+    method = get_method(args.fusion)
+    for row, text in shown:
+        example = tasks.build.to_example(text, row, tokenizer.encode)
+        arrangement = Arrangement(method, layout, [example])
+        (one,) = arrangement.passes(example, example.choices or [example.target])
+        print(f"\n{task.name}, {split}, row {row}")
+        lines = [("input", text.input), ("target", text.target)]
+        lines += [("choice", choice) for choice in text.choices]
+        sequences = [("as a shot", ids) for shots in arrangement.cached for ids in shots]
+        sequences += [("as a query", ids) for ids in one.segments]
+        sequences += [("decoded", ids) for ids in one.labels]
+        for role, ids in sequences:
+            lines += [(role, tokenizer.decode(ids)), ("", " ".join(map(str, ids)))]
+        for role, line in lines:
+            print(f"  {role:<11}{terminal.plain(line)}")
+
+
+def _build(args: argparse.Namespace, data: task_setup.Data) -> None:
+    if data.store and "://" in data.store:
+        raise InputError("a store is built in a folder; copy it to a URL with --publish")
+    data = replace(data, workers=data.workers or min(os.cpu_count() or 1, 16))
+    tokenizer = load_tokenizer(gin_files.make(Evaluation, args).model)
+    store = data.open_store(tokenizer, args.tasks, build=True, skip_absent=bool(args.skip_absent))
+    for name in args.tasks:
+        selection = store.select(name)
+        receipts = [receipt for task in selection.tasks for receipt in task.splits.values()]
+        rows, skipped = sum(one.rows for one in receipts), sum(one.skipped for one in receipts)
+        print(f"{name}: {len(selection.tasks):,} tasks, {rows:,} rows, {skipped:,} skipped")
+        if selection.absent:
+            warn(f"{name} was built without {', '.join(selection.absent)}")
+    if args.publish:
+        transfer.publish(store, args.tasks, args.publish)
+    print(f"The store is {store.root}" + (f", published to {args.publish}" if args.publish else ""))

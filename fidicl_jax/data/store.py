@@ -1,0 +1,143 @@
+"""The token store: tasks as immutable token files, readable with no seqio.
+
+    <store>/<tokenizer>/tokens/<key>.arrow   one split; the key hashes its source and template
+                        tokens/<key>.json    its receipt, written after it
+                        tasks/<task>.json    the task's current receipts
+                        manifests/<name>.json   a mixture's (or one task's) rates, written last
+
+Every file appears whole by a rename, and two builds write the same bytes, so there are no locks.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote as quote_url
+from urllib.parse import unquote
+
+from fidicl_jax.atomic import replacing
+from fidicl_jax.data.examples import Example
+from fidicl_jax.data.token_file import TokenFile, write_examples
+from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.versioned import read_versioned, write_versioned
+
+FORMAT_VERSION = 1
+ANY_SEED = "any"
+# Rows of the `support` split, by shot count and then by seed (or ANY_SEED, for a single set).
+SupportSets = dict[str, dict[str, list[int]]]
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, *parts]).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    key: str
+    sha256: str
+    rows: int
+    skipped: int
+    source_rows: int  # before the cap
+
+
+@dataclass(frozen=True)
+class StoredTask:
+    name: str
+    dataset: str
+    template: str
+    splits: dict[str, Receipt]
+    support_sets: SupportSets | None = None
+    symbols: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    rates: dict[str, float]  # by task
+    absent: dict[str, str] = field(default_factory=dict)  # data set -> how to get it
+
+
+class Selection(NamedTuple):
+    tasks: list[StoredTask]
+    rates: list[float]
+    absent: dict[str, str]
+
+
+class Store:
+    """The part of a store that one tokenizer made."""
+
+    def __init__(self, root: Path, tokenizer: Tokenizer) -> None:
+        self.root, self.tokenizer = root, tokenizer
+        self.folder = root / tokenizer.fingerprint
+        self._verified: set[Receipt] = set()
+
+    def select(self, name: str) -> Selection:
+        """A mixture or a task that was built here."""
+        if not self.path("manifests", name).exists():
+            if built := self.names():
+                raise InputError(f"in the store {self.root}: {unknown('task', name, built)}")
+            raise InputError(f"the store {self.root} has nothing built with this model's tokenizer")
+        manifest = self._read(Manifest, "manifests", name)
+        tasks = [self._read(_stored_task, "tasks", task) for task in manifest.rates]
+        return Selection(tasks, list(manifest.rates.values()), manifest.absent)
+
+    def names(self) -> list[str]:
+        return sorted(unquote(path.stem) for path in self.folder.glob("manifests/*.json"))
+
+    def open(self, task: StoredTask, split: str) -> TokenFile:
+        if split not in task.splits:
+            raise InputError(f"{task.name} has no {split} split")
+        receipt = task.splits[split]
+        if not self.is_whole(receipt):
+            raise InputError(
+                f"the store is damaged: {self.tokens(receipt.key)} ({task.name}, {split}) is "
+                "missing or does not match its hash; build or copy it again"
+            )
+        return TokenFile(self.tokens(receipt.key))
+
+    def is_whole(self, receipt: Receipt) -> bool:
+        path = self.tokens(receipt.key)
+        if receipt not in self._verified:
+            if not path.exists() or file_hash(path) != receipt.sha256:
+                return False
+            self._verified.add(receipt)
+        return True
+
+    def tokens(self, key: str) -> Path:
+        return self.path("tokens", key).with_suffix(".arrow")
+
+    def receipt(self, key: str) -> Receipt | None:
+        return self._read(Receipt, "tokens", key) if self.path("tokens", key).exists() else None
+
+    def write_tokens(self, key: str, examples: Iterable[Example]) -> str:
+        """Gives the file's hash. If `examples` raises, nothing is left."""
+        self.tokens(key).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.tokens(key)) as temporary:
+            write_examples(temporary, examples, self.tokenizer.size)
+            return file_hash(temporary)
+
+    def write(self, name: str, record: Receipt | StoredTask | Manifest) -> None:
+        kind = {Receipt: "tokens", StoredTask: "tasks", Manifest: "manifests"}[type(record)]
+        write_versioned(self.path(kind, name), FORMAT_VERSION, asdict(record))
+
+    def path(self, kind: str, name: str) -> Path:
+        return self.folder / kind / f"{quote_url(name, safe='')}.json"
+
+    def _read(self, make: Any, kind: str, name: str) -> Any:
+        path = self.path(kind, name)
+        try:
+            return make(**read_versioned(path, FORMAT_VERSION))
+        except (TypeError, KeyError, AttributeError):
+            raise InputError(f"{path} is damaged; delete it and build again") from None
+
+
+def _stored_task(**fields: Any) -> StoredTask:
+    splits = {split: Receipt(**receipt) for split, receipt in fields["splits"].items()}
+    return StoredTask(**fields | {"splits": splits})

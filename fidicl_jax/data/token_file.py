@@ -1,0 +1,100 @@
+"""One split of one task, as a memory-mapped Arrow file of examples."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int
+
+from fidicl_jax.data.examples import Example
+
+_BATCH_ROWS = 4096
+_MAX_TOKENS = 1025  # one more than any layout reads, so that a cut can still be counted
+_Column = Int[np.ndarray, " values"]
+
+
+def write_examples(path: Path, examples: Iterable[Example], vocabulary: int) -> None:
+    """The same examples always give the same bytes."""
+    ids = pa.list_(pa.uint16() if vocabulary <= 1 << 16 else pa.int32())
+    schema = pa.schema(
+        {
+            "input": ids,
+            "target": ids,
+            "choices": pa.list_(ids),
+            "gold": pa.int32(),
+            "row": pa.int64(),
+        }
+    )
+    waiting = iter(examples)
+    with pa.ipc.new_file(str(path), schema) as writer:
+        while batch := list(islice(waiting, _BATCH_ROWS)):
+            columns = [
+                [one.input[:_MAX_TOKENS].tolist() for one in batch],
+                [one.target[:_MAX_TOKENS] for one in batch],
+                [[choice[:_MAX_TOKENS] for choice in one.choices] for one in batch],
+                [-1 if one.gold is None else one.gold for one in batch],
+                [one.row for one in batch],
+            ]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+
+
+class _Views(NamedTuple):
+    """A record batch's buffers, which NumPy slices many times faster than Arrow does."""
+
+    input_offsets: _Column
+    inputs: _Column
+    target_offsets: _Column
+    targets: _Column
+    list_offsets: _Column
+    choice_offsets: _Column
+    choices: _Column
+    gold: _Column
+    row: _Column
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "_Views":
+        inputs, targets, lists, gold, row = batch.columns
+        arrays = inputs.offsets, inputs.values, targets.offsets, targets.values, lists.offsets
+        arrays += lists.values.offsets, lists.values.values, gold, row  # type: ignore[assignment]
+        return cls(*(array.to_numpy() for array in arrays))
+
+
+class TokenFile:
+    def __init__(self, path: Path) -> None:
+        with pa.memory_map(str(path)) as mapped:
+            reader = pa.ipc.open_file(mapped)
+            self._views = [_Views.of(reader.get_batch(i)) for i in range(reader.num_record_batches)]
+        self._starts = [0, *accumulate(len(views.row) for views in self._views)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Example:
+        batch = bisect.bisect(self._starts, index) - 1
+        views, i = self._views[batch], index - self._starts[batch]
+        edges = views.choice_offsets[views.list_offsets[i] : views.list_offsets[i + 1] + 1].tolist()
+        gold = views.gold.item(i)
+        return Example(
+            views.inputs[views.input_offsets[i] : views.input_offsets[i + 1]],
+            tuple(views.targets[views.target_offsets[i] : views.target_offsets[i + 1]].tolist()),
+            tuple([tuple(views.choices[start:end].tolist()) for start, end in pairwise(edges)]),
+            None if gold < 0 else gold,
+            row=views.row.item(i),
+        )
+
+    @cached_property
+    def gold(self) -> _Column:
+        """-1 where the target is none of the choices."""
+        return np.concatenate([views.gold for views in self._views])
+
+    @cached_property
+    def source_rows(self) -> _Column:
+        return np.concatenate([views.row for views in self._views])

@@ -1,0 +1,180 @@
+"""Evaluates a live model into a result folder, resuming whatever is there."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from fidicl_jax.data.store import Store, StoredTask, key_of
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
+from fidicl_jax.evaluation.runner import Plan, Runner
+from fidicl_jax.fusion.engine import Engine
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.learner import Fusion, Learner
+from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring, get_method
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.predict.readout import Readout
+from fidicl_jax.predict.settings import READOUT
+
+_LIBRARIES = ("fidicl-jax", "jax", "jaxlib", "flax", "numpy", "sentencepiece", "seqio", "datasets")
+Track = Callable[[Iterator[Any], int], Iterable[Any]]
+
+
+def make_learners(
+    checkpoint: Checkpoint, fusions: Sequence[str], mesh: Mesh | None = None
+) -> dict[str, Learner]:
+    """In the layout and scoring rule of the checkpoint's record."""
+    engine, record = Engine(checkpoint.model, mesh), checkpoint.record
+    layout = Layout.named(record.layout, checkpoint.tokenizer)
+    scoring = Scoring(record.ensemble_rule, record.length_normalize)
+    return {
+        name: Readout(Fusion(engine, ZERO_SHOT, layout, scoring)([]))
+        if name == READOUT
+        else Fusion(engine, get_method(name), layout, scoring)
+        for name in fusions
+    }
+
+
+def evaluate(
+    checkpoint: Checkpoint,
+    learners: Mapping[str, Learner],
+    store: Store,
+    protocol: Protocol,
+    output: Path,
+    track: Track = lambda items, total: items,
+) -> None:
+    """Every process calls this alike and runs the same batches. The first alone uses `output`."""
+    plan = Plan(store, protocol, list(learners))
+    for note in plan.notes:
+        warn(note)
+    book = _Book(ResultFolder(output)) if jax.process_index() == 0 else None
+    # The last flag carries a refusal to the other processes, which would otherwise wait for ever.
+    flags, refusal = np.zeros(len(plan.cells) + 1, np.int32), None
+    try:
+        if book:
+            book.open(_describe(checkpoint, plan, list(learners)))
+            flags[:-1] = [cell in book.lines for _, cell in plan.cells]
+    except (InputError, OSError) as error:
+        flags[-1], refusal = 1, error
+    flags = multihost_utils.broadcast_one_to_all(flags) if jax.process_count() > 1 else flags
+    if flags[-1]:
+        raise refusal or InputError(f"the first process cannot use {output}")
+
+    waiting = [pair for pair, done in zip(plan.cells, flags, strict=False) if not done]
+    cut: Counter[str] = Counter()
+    try:
+        for task, result in track(Runner(plan, learners).run(waiting, cut), len(waiting)):
+            if book:
+                book.add(task, result)
+    finally:
+        if book:
+            book.write_table()
+    notes = [
+        f"{name}: {count:,} queries were cut at their end." for name, count in cut.items() if count
+    ]
+    for note in notes:
+        warn(note)
+    if book:
+        book.finish(notes)
+
+
+def _describe(checkpoint: Checkpoint, plan: Plan, fusions: list[str]) -> Run:
+    record, protocol = checkpoint.record, plan.protocol
+    templates: dict[str, list[str]] = {}
+    for task in plan.all_tasks:
+        templates.setdefault(task.dataset, [])
+        if task.support_sets != {}:
+            templates[task.dataset].append(task.template)
+    installed = {one.name.lower(): one.version for one in metadata.distributions() if one.name}
+    return Run(
+        model=checkpoint.name,
+        identity={
+            "fingerprint": checkpoint.fingerprint,
+            "layout": record.layout,
+            "dtype": checkpoint.model.dtype.name,
+            "ensemble_rule": record.ensemble_rule,
+            "length_normalize": record.length_normalize,
+            "limit": protocol.limit,
+            "keep_overlap": protocol.keep_overlap,
+        },
+        config={"fusion": fusions, "store": str(plan.store.root), **asdict(protocol)},
+        versions={name: installed[name] for name in _LIBRARIES if name in installed},
+        templates=templates,
+        data_hashes={
+            task.name: key_of([one.sha256 for one in task.splits.values()], task.support_sets)
+            for task in plan.tasks
+        },
+        query_rows={task.dataset: task.splits["validation"].source_rows for task, _ in plan.cells},
+        absent=plan.absent,
+        notes=plan.notes,
+    )
+
+
+class _Book:
+    """Keeps a result folder current. Later commands may add tasks and methods to it."""
+
+    def __init__(self, folder: ResultFolder) -> None:
+        self.folder = folder
+        self.lines: dict[Cell, tuple[Any, ...]] = {}
+
+    def open(self, run: Run) -> None:
+        path = self.folder.path
+        if self.folder.exists():
+            run = _merged(self.folder.read_run(), run, path)
+        elif (path / "results.csv").exists() or (path / "scores").exists():
+            raise InputError(f"{path} has results but no run.json; use another output folder")
+        self.run = run
+        self.folder.write_run(run)
+        for result in self.folder.results():
+            self._note(result)
+
+    def add(self, task: StoredTask, result: Result) -> None:
+        self.folder.add(task.name, result)
+        self._note(result)
+
+    def write_table(self) -> None:
+        self.folder.write_table(self.run.model, self.lines.values())
+
+    def finish(self, notes: list[str]) -> None:
+        notes = list(dict.fromkeys(self.run.notes + notes))
+        self.folder.write_run(replace(self.run, notes=notes, finished=True))
+
+    def _note(self, result: Result) -> None:
+        self.lines[result.cell] = (*result.cell, len(result.gold), result.skipped, result.accuracy)
+
+
+def _merged(old: Run, new: Run, path: Path) -> Run:
+    changes = [
+        f"{name} was {old.identity.get(name)}, and is {value}"
+        for name, value in new.identity.items()
+        if old.identity.get(name) != value
+    ]
+    changes += [
+        f"the data of {name} has changed"
+        for name, value in new.data_hashes.items()
+        if old.data_hashes.get(name, value) != value
+    ]
+    if changes:
+        raise InputError(f"{path} holds another run ({'; '.join(changes[:3])}); use a new folder")
+    templates = old.templates | new.templates
+    for task in old.templates.keys() & new.templates.keys():
+        templates[task] = list(dict.fromkeys(old.templates[task] + new.templates[task]))
+    return replace(
+        new,
+        templates=templates,
+        data_hashes=old.data_hashes | new.data_hashes,
+        query_rows=old.query_rows | new.query_rows,
+        absent={
+            task: why for task, why in (old.absent | new.absent).items() if task not in templates
+        },
+        notes=list(dict.fromkeys(old.notes + new.notes)),
+    )

@@ -1,0 +1,113 @@
+"""What the paper's protocol measures: which shots, which queries, and which cells."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, product
+
+import numpy as np
+
+from fidicl_jax.data import paper
+from fidicl_jax.data.episodes import distinct
+from fidicl_jax.data.examples import Example
+from fidicl_jax.data.perturbations import PERTURBATIONS
+from fidicl_jax.data.store import ANY_SEED, Store, StoredTask
+from fidicl_jax.errors import InputError, quote, unknown
+from fidicl_jax.evaluation.results import OTHER_TASK, Cell
+from fidicl_jax.fusion.methods import ZERO_SHOT
+from fidicl_jax.fusion.planner import MAX_SHOTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """The defaults are the paper's main table."""
+
+    tasks: Sequence[str] = ("meta_test_11",)
+    templates: Sequence[str] = ()  # all of them
+    shots: Sequence[int] = (16,)
+    seeds: Sequence[int] = paper.SEEDS
+    perturbations: Sequence[str] = ("none",)
+    limit: int | None = None
+    keep_overlap: bool = False
+    skip_absent: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("tasks", "templates", "shots", "seeds", "perturbations"):
+            values = getattr(self, name)
+            if not isinstance(values, list | tuple) or not (values or name == "templates"):
+                raise InputError(f"{name} must be a list with something in it, not {quote(values)}")
+        for name, values, least, most in (
+            ("shots", self.shots, 1, MAX_SHOTS),
+            ("seeds", self.seeds, 0, 2**32),
+            ("limit", [] if self.limit is None else [self.limit], 1, 2**32),
+        ):
+            for value in values:
+                if not isinstance(value, int) or not least <= value <= most:
+                    raise InputError(
+                        f"{name} takes whole numbers from {least} to {most:,}, not {value!r}"
+                    )
+        for name in self.perturbations:
+            if name not in (*PERTURBATIONS, OTHER_TASK):
+                raise unknown("perturbation", str(name), [*PERTURBATIONS, OTHER_TASK])
+
+    @property
+    def task_names(self) -> list[str]:
+        """With each suite spelled out."""
+        return list(
+            dict.fromkeys(task for name in self.tasks for task in paper.SUITES.get(name, [name]))
+        )
+
+    def cells(self, task: StoredTask, fusion: str) -> Iterator[Cell]:
+        if fusion == ZERO_SHOT.name:
+            yield Cell(task.dataset, task.template, fusion, 0, 0, "none")
+        elif task.support_sets != {}:
+            one_set = any(ANY_SEED in sets for sets in (task.support_sets or {}).values())
+            settings = product(self.shots, [0] if one_set else self.seeds, self.perturbations)
+            for setting in dict.fromkeys(settings):
+                yield Cell(task.dataset, task.template, fusion, *setting)
+
+
+class TaskData:
+    """One template of one task, in a store."""
+
+    def __init__(self, store: Store, task: StoredTask) -> None:
+        self.store, self.task = store, task
+
+    def queries(self, limit: int | None) -> tuple[list[Example], int]:
+        """The rows that can be ranked, or a sample of them, and how many others were skipped."""
+        file = self.store.open(self.task, "validation")
+        usable = np.flatnonzero(file.gold >= 0).tolist()
+        skipped = self.task.splits["validation"].skipped + len(file) - len(usable)
+        if limit is not None:
+            # By source row, so that all templates get the same sample, and a larger one holds it.
+            usable = sorted(sorted(usable, key=lambda i: _draw(file.source_rows[i]))[:limit])
+        return [file[index] for index in usable], skipped
+
+    def supports(self, shots: int, seed: int) -> list[Example] | None:
+        """None if the task has no set so large. Fewer shots are the first of a larger set."""
+        sets = self.task.support_sets
+        if sets is None:
+            if "train" not in self.task.splits:
+                return None
+            file = self.store.open(self.task, "train")
+            order = np.random.default_rng(seed).permutation(len(file)).tolist()
+            found = list(islice(distinct(map(file.__getitem__, order)), shots))
+        else:
+            size = min((int(size) for size in sets if int(size) >= shots), default=None)
+            if size is None:
+                return None
+            rows = sets[str(size)].get(ANY_SEED) or sets[str(size)].get(str(seed))
+            if rows is None:
+                seeds = ", ".join(sets[str(size)])
+                raise InputError(f"{self.task.dataset} has supports for seeds {seeds}, not {seed}")
+            found = [self._by_row[row] for row in rows[:shots] if row in self._by_row]
+        return found if len(found) == shots else None
+
+    @cached_property
+    def _by_row(self) -> dict[int | None, Example]:
+        return {shot.row: shot for shot in self.store.open(self.task, "support")}
+
+
+def _draw(row: int) -> bytes:
+    return hashlib.blake2s(str(row).encode(), digest_size=8).digest()

@@ -1,0 +1,32 @@
+"""JSON files that carry their format's version."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fidicl_jax.atomic import replacing
+from fidicl_jax.errors import InputError
+
+
+def write_versioned(
+    path: Path, version: int, content: Mapping[str, Any], indent: int | None = None
+) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_text(
+            json.dumps({"format_version": version, **content}, indent=indent) + "\n"
+        )
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content.pop("format_version") > version
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged") from None
+    if newer:
+        raise InputError(f"{path} is in a format that needs a newer fidicl-jax")
+    return content

@@ -1,0 +1,53 @@
+"""Finds tasks and mixtures by name."""
+
+import seqio
+
+from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.tasks.foreign import ForeignSource
+from fidicl_jax.tasks.registry import add_mixture
+from fidicl_jax.tasks.rows import mirror
+from fidicl_jax.tasks.source import TextSource
+
+# Each holds the mirrored part of some training mixtures.
+MIRROR_MIXTURES = {
+    "mirror_p3": ["p3_train"],
+    "mirror_tasksource": ["tasksource_train"],
+    "mirror_train": ["p3_train", "tasksource_train"],
+}
+
+
+def register_mirror() -> None:
+    """The mirror can change after import, so look-ups call this again."""
+    for name, parents in MIRROR_MIXTURES.items():
+        seqio.MixtureRegistry.remove(name)
+        tasks = [task for parent in parents for task in seqio.MixtureRegistry.get(parent).tasks]
+        if present := [task for task in tasks if task.source.is_mirrored()]:
+            add_mixture(name, present)
+
+
+def mixture_names() -> list[str]:
+    return sorted({*seqio.MixtureRegistry.names(), *MIRROR_MIXTURES})
+
+
+def find(name: str) -> seqio.Task | seqio.Mixture:
+    if name in MIRROR_MIXTURES:
+        register_mirror()
+        if name not in seqio.MixtureRegistry.names():
+            lack = f"{mirror()} has none of its tasks" if mirror() else "give one with --data-dir"
+            raise InputError(f"{name} is what a mirror holds; {lack}")
+    known = [*seqio.MixtureRegistry.names(), *seqio.TaskRegistry.names()]
+    if name not in known:
+        raise unknown("task or mixture", name, {*known, *MIRROR_MIXTURES})
+    return seqio.get_mixture_or_task(name)
+
+
+def all_tasks() -> list[seqio.Task]:
+    return [seqio.TaskRegistry.get(name) for name in sorted(seqio.TaskRegistry.names())]
+
+
+def tasks_of(name: str) -> list[seqio.Task]:
+    return seqio.get_subtasks(find(name))
+
+
+def source_of(task: seqio.Task) -> TextSource:
+    return task.source if isinstance(task.source, TextSource) else ForeignSource(task)

@@ -1,0 +1,86 @@
+"""Where raw rows come from: a local mirror, a user's file, or the Hugging Face Hub."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import datasets
+
+from fidicl_jax.data.store import file_hash
+from fidicl_jax.data.tables import open_table
+from fidicl_jax.errors import InputError
+
+RawRow = dict[str, Any]
+
+
+class RawRows(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[RawRow]: ...
+
+
+class Absent(InputError):
+    """A data set that is not to be had here. `remedy` says how to get it."""
+
+    def __init__(self, dataset: str, remedy: str) -> None:
+        super().__init__(dataset, remedy)
+        self.dataset, self.remedy = dataset, remedy
+
+    def __str__(self) -> str:
+        return f"{self.dataset} is absent: {self.remedy}"
+
+
+def mirror() -> Path | None:
+    """Read at each use, so that registering tasks does not fix where their data is."""
+    folder = os.environ.get("FIDICL_DATA_DIR")
+    if folder and not Path(folder).is_dir():
+        raise InputError(f"the data folder {folder} does not exist")
+    return Path(folder) if folder else None
+
+
+def in_mirror(dataset: str, relative: str) -> Path:
+    """A file of the mirror, which must be set."""
+    path = Path(mirror() or "", relative)
+    if not path.exists():
+        folder = relative.partition("/")[0]
+        raise Absent(dataset, f"add it under {mirror()}/{folder}, or use the Hub (no --data-dir)")
+    return path
+
+
+def files_version(paths: Iterable[Path]) -> str:
+    return " ".join(_hash(path, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths)
+
+
+@lru_cache(maxsize=1024)  # a data set's templates all ask
+def _hash(path: Path, *_: int) -> str:
+    return file_hash(path)
+
+
+class FileRows:
+    """Streams a table. Each of `columns` is also there under that spelling."""
+
+    def __init__(self, path: Path, columns: Sequence[str] = ()) -> None:
+        self._table = open_table(path, {name: [name] for name in columns})
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __iter__(self) -> Iterator[RawRow]:
+        found = self._table.found.items()
+        for _, values in self._table:
+            yield values | {name: values[column] for name, column in found}
+
+
+def hub_rows(name: str, config: str | None, split: str) -> datasets.Dataset:
+    try:
+        return datasets.load_dataset(name, config, split=split)
+    except (OSError, ValueError) as error:  # a missing data set, config or split, or no network
+        cause = str(error).strip().partition("\n")[0][:160]
+        remedy = f"the Hub did not give it ({cause}); check the connection, or use --data-dir"
+        raise Absent(name, remedy) from None
+
+
+def hub_version(rows: datasets.Dataset) -> str:
+    """`datasets` derives this from the repository's files and revision, and the split."""
+    return rows._fingerprint

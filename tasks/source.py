@@ -1,0 +1,135 @@
+"""The seqio data source behind all our tasks: raw rows, capped, then rendered as text."""
+
+import abc
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+import seqio
+import tensorflow as tf
+
+from fidicl_jax.data.store import SupportSets
+from fidicl_jax.errors import InputError
+from fidicl_jax.tasks.rows import RawRow, RawRows
+
+_CAP_SEED = 42
+_SIGNATURE = {
+    "inputs": tf.TensorSpec([], tf.string),
+    "targets": tf.TensorSpec([], tf.string),
+    "answer_choices": tf.TensorSpec([None], tf.string),
+    "row": tf.TensorSpec([], tf.int64),
+}
+
+
+class Text(NamedTuple):
+    """A rendered example. If there are choices, the target is normally one of them."""
+
+    input: str
+    target: str
+    choices: Sequence[str] = ()
+
+
+class TextSource(seqio.DataSource):
+    """Subclasses give `version`, `rows` and `render`, and read no data until one is called.
+
+    `dataset` and `template` name the task in results. `caps` bounds a split's rows. With
+    `symbols`, episodes replace the labels by arbitrary words, so inputs must not name them.
+    Instances go to worker processes through cloudpickle.
+    """
+
+    def __init__(
+        self,
+        dataset: str,
+        template: str,
+        *,
+        splits: Sequence[str] = ("train", "validation"),
+        caps: Mapping[str, int] = {},
+        symbols: bool = False,
+    ) -> None:
+        super().__init__(splits)
+        self.dataset, self.template, self.caps, self.symbols = dataset, template, caps, symbols
+        self.sizes: dict[str, int] = {}  # filled by a build, which spares a second load
+
+    @abc.abstractmethod
+    def version(self, split: str) -> str:
+        """Changes whenever the split's rows or their rendering may. Raises `Absent`."""
+
+    @abc.abstractmethod
+    def rows(self, split: str) -> RawRows:
+        """Raises `Absent`."""
+
+    @abc.abstractmethod
+    def render(self, row: RawRow, rng: random.Random) -> Sequence[Text]:
+        """Nothing for a row to skip. All chance comes from `rng`, which is seeded by the row."""
+
+    def is_mirrored(self) -> bool:
+        """Whether the mirror holds the task, judged without opening a file."""
+        return False
+
+    def stored_splits(self) -> Sequence[str]:
+        return self.splits
+
+    def support_sets(self) -> SupportSets | None:
+        """Fixed sets of rows of the `support` split. Without them, shots come from `train`."""
+        return None
+
+    def texts(
+        self, split: str, cap: int | None = None, shard: seqio.ShardInfo | None = None
+    ) -> Iterator[tuple[int, Sequence[Text]]]:
+        """Each kept row's number and rendering, in the source's order."""
+        rows = self.rows(split)
+        self.sizes[split] = count = len(rows)
+        keep = min(count, cap or count, self.caps.get(split, count))
+        kept: Any = range(count)
+        if keep < count:
+            kept = np.sort(np.random.default_rng(_CAP_SEED).choice(count, keep, replace=False))
+        if shard:
+            kept = kept[shard.index :: shard.num_shards]
+        for number, row in select(rows, kept):
+            try:
+                texts = self.render(row, random.Random(f"{self.dataset} {split} {number}"))
+            except InputError as error:
+                raise InputError(f"row {number + 1}: {error}") from None
+            yield number, texts
+
+    @property
+    def supports_arbitrary_sharding(self) -> bool:
+        return True
+
+    def list_shards(self, split: str) -> Sequence[str]:
+        return [split]
+
+    def num_input_examples(self, split: str) -> int:
+        if split not in self.sizes:
+            self.sizes[split] = len(self.rows(split))
+        return min(self.sizes[split], self.caps.get(split, self.sizes[split]))
+
+    def get_dataset(
+        self,
+        split: str = "train",
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard_info: seqio.ShardInfo | None = None,
+        **_: Any,
+    ) -> tf.data.Dataset:
+        self.version(split)  # a clear error now, and not one wrapped by TensorFlow later
+
+        def generate() -> Iterator[dict[str, Any]]:
+            for number, texts in self.texts(split, shard=shard_info):
+                for text in texts:
+                    yield dict(zip(_SIGNATURE, (*text, number), strict=True))
+
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=_SIGNATURE)
+        # Files are often sorted by label, which seqio's own small buffer would not undo.
+        return dataset.shuffle(100_000, seed=seed) if shuffle else dataset
+
+
+def select(rows: RawRows, kept: Sequence[int]) -> Iterator[tuple[int, RawRow]]:
+    if isinstance(rows, datasets.Dataset):  # can skip rows without decoding them
+        yield from zip(map(int, kept), rows.select(kept, keep_in_memory=True), strict=True)
+        return
+    numbered = enumerate(rows)
+    for wanted in kept:
+        yield next(pair for pair in numbered if pair[0] == wanted)
