@@ -136,7 +136,8 @@ def to_example(text: Text, row: int, encode: Callable[[str], Sequence[int]]) -> 
 def _examples(
     source: TextSource, split: str, cap: int | None, tokenizer: Tokenizer, counts: Counter[str]
 ) -> Iterator[Example]:
-    encode, shares = lru_cache(256)(tokenizer.encode), []
+    encode = lru_cache(256)(tokenizer.encode)
+    shares: list[float] = []
     for row, texts in source.texts(split, cap):
         examples = [to_example(text, row, encode) for text in texts]
         kept = [one for one in examples if len(one.input) and one.target]

@@ -7,10 +7,10 @@ from random import Random
 from typing import Any
 
 import seqio
-from fidicl_jax.tasks.annotated import own_source
 
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.tasks import registry
+from fidicl_jax.tasks.annotated import own_source
 from fidicl_jax.tasks.promptsource import SEPARATOR, PromptTemplate
 from fidicl_jax.tasks.rows import FileRows, RawRow, RawRows, files_version, hub_rows, hub_version
 from fidicl_jax.tasks.source import Text, TextSource
@@ -82,6 +82,8 @@ def add_task(
     given = {split: at for split, at in {"train": train, "validation": validation}.items() if at}
     if not (given or dataset):
         raise InputError(f"the task {name} needs train or validation files, or a Hub dataset")
+    if dataset and Path(dataset).is_dir():  # `datasets` would go on serving its first copy
+        raise InputError(f"{dataset} is a folder; name its files with train and validation")
     files = {} if dataset else {split: Path(path).absolute() for split, path in given.items()}
     if template is None:
         where: dict[str, Any] = {"files": files or None, "dataset": dataset, "config": config}

@@ -6,6 +6,8 @@ import sys
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
+
 from fidicl_jax.cli import gin_files, options, task_setup, terminal
 from fidicl_jax.cli.evaluate import Evaluation
 from fidicl_jax.data import transfer
@@ -84,7 +86,7 @@ def _show(args: argparse.Namespace, data: task_setup.Data) -> None:
         lines += [("choice", choice) for choice in text.choices]
         sequences = [("as a shot", ids) for shots in arrangement.cached for ids in shots]
         sequences += [("as a query", ids) for ids in one.segments]
-        sequences += [("decoded", ids) for ids in one.labels]
+        sequences += [("decoded", np.array(ids)) for ids in one.labels]
         for role, ids in sequences:
             lines += [(role, tokenizer.decode(ids)), ("", " ".join(map(str, ids)))]
         for role, line in lines:

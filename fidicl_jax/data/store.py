@@ -138,6 +138,5 @@ class Store:
             raise InputError(f"{path} is damaged; delete it and build again") from None
 
 
-def _stored_task(**fields: Any) -> StoredTask:
-    splits = {split: Receipt(**receipt) for split, receipt in fields["splits"].items()}
-    return StoredTask(**fields | {"splits": splits})
+def _stored_task(splits: dict[str, Any], **fields: Any) -> StoredTask:
+    return StoredTask(splits={split: Receipt(**one) for split, one in splits.items()}, **fields)
