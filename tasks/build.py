@@ -52,6 +52,7 @@ def build(
         run(job(store, *one, max_rows) for one in present.items()), len(present)
     ):
         present[task.name].sizes |= {split: one.source_rows for split, one in task.splits.items()}
+        store.write(task.name, task)
         for path in rebuilt:
             warn(f"{path} was damaged, and has been built again")
     for provider in providers:
@@ -92,7 +93,9 @@ def _write_manifests(
             _write_manifests(store, seqio.get_mixture_or_task(name), absent)
     rates = {t.name: provider.get_rate(t) if mixed else 1.0 for t in tasks if t.name not in absent}
     lacking = {absent[t.name].dataset: absent[t.name].remedy for t in tasks if t.name in absent}
-    store.write(provider.name, Manifest(rates, lacking))
+    # Data that is out of reach today must not hide the tokens that an earlier build made of it.
+    keep_older = bool(lacking) and store.has_more_than(provider.name, rates)
+    store.write(provider.name, Manifest(rates, lacking), to_disk=not keep_older)
 
 
 def _build_task(
@@ -118,19 +121,16 @@ def _build_task(
     task = StoredTask(
         name, source.dataset, source.template, receipts, source.support_sets(), source.symbols
     )
-    store.write(name, task)
     return task, rebuilt
 
 
 def to_example(text: Text, row: int, encode: Callable[[str], Sequence[int]]) -> Example:
-    choices = list(text.choices)
-    return Example(
-        np.array(encode(text.input), np.int32),
-        tuple(encode(text.target)),
-        tuple(tuple(encode(choice)) for choice in choices),
-        choices.index(text.target) if text.target in choices else None,
-        row=row,
-    )
+    choices = tuple(tuple(encode(choice)) for choice in text.choices)
+    # Choices that differ only in what the tokenizer drops cannot be ranked.
+    rankable = text.target in text.choices and len(set(choices)) == len(set(text.choices))
+    gold = text.choices.index(text.target) if rankable else None
+    ids = np.array(encode(text.input), np.int32)
+    return Example(ids, tuple(encode(text.target)), choices, gold, row=row)
 
 
 def _examples(

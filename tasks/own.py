@@ -42,8 +42,9 @@ class TemplatedSource(TextSource):
         return hub_rows(*self.hub, self.hub_splits[split])
 
     def render(self, row: RawRow, rng: Random) -> Sequence[Text]:
-        # A CSV's -1 is text, and may well be a real label.
-        if row.get("label", 0) in (-1, None):
+        if row.get("label", 0) is None or (
+            row.get("label") == -1 and "-1" not in (self.prompt.answer_choices or "")
+        ):
             return []
         text = self.prompt.render({k: "" if v is None else v for k, v in row.items()}, rng)
         if text is None or not text.choices or text.target in text.choices:
@@ -51,6 +52,8 @@ class TemplatedSource(TextSource):
         for choice in text.choices:
             if choice.casefold() == text.target.casefold():
                 return [text._replace(target=choice)]
+        if text.target == "-1":  # a CSV's hidden label
+            return []
         raise InputError(f"the target {quote(text.target)} is not among the choices")
 
 

@@ -29,7 +29,16 @@ ARCHIVE = "promptsource==0.2.3"
 ARCHIVE_HASH = "f106c889778a0fe5590e7183904bf964e1a01691c8a29451e44f3df5ddef05f5"
 SEPARATOR = "|||"
 _HIDDEN = "\ue000"  # a private-use character stands in for a separator within the data
+_FROM_END = "\ue001"
 _RNG = "_rng"
+
+
+class _Choices(list[str]):
+    """Marks a choice found by a negative index: as a target, that is a hidden label."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _FROM_END + found if isinstance(index, int) and index < 0 else found
 
 
 @jinja2.pass_context
@@ -52,7 +61,10 @@ def _compile(source: str, *, strict: bool) -> Template:
 
 @dataclass(frozen=True)
 class PromptTemplate:
-    """`input ||| target`, and choices as `a ||| b`. `strict` makes an undefined name an error."""
+    """`input ||| target`, and choices as `a ||| b`.
+
+    `strict` is for users' templates: an undefined name is an error, and no value is cut short.
+    """
 
     jinja: str
     answer_choices: str | None = None
@@ -76,11 +88,17 @@ class PromptTemplate:
         }
         values[_RNG] = rng
         choices = self._parts(self.answer_choices, values) if self.answer_choices else []
-        values["answer_choices"] = [c.replace(SEPARATOR, _HIDDEN) for c in choices] or None
-        # As text, since promptsource's filters bind to an expression's last operand only.
-        cut = re.sub(r"(-?)\}\}", r" | string | truncate(2048) \1}}", self.jinja)
-        parts = self._parts(cut, values)
-        return Text(parts[0], parts[1], choices) if len(parts) == 2 and all(parts) else None
+        hidden = [choice.replace(SEPARATOR, _HIDDEN) for choice in choices]
+        if self.strict:
+            source, values["answer_choices"] = self.jinja, _Choices(hidden)
+        else:
+            # As text, since promptsource's filters bind to an expression's last operand only.
+            source = re.sub(r"(-?)\}\}", r" | string | truncate(2048) \1}}", self.jinja)
+            values["answer_choices"] = hidden or None
+        parts = self._parts(source, values)
+        if len(parts) != 2 or not all(parts) or _FROM_END in parts[1]:
+            return None
+        return Text(parts[0].replace(_FROM_END, ""), parts[1], choices)
 
     def _parts(self, source: str, values: RawRow) -> list[str]:
         text = _compile(source, strict=self.strict).render(values)

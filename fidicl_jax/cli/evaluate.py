@@ -24,7 +24,7 @@ gin_files.configurable(Protocol)
 class Evaluation:
     model: str = DEFAULT_MODEL
     dtype: str = "auto"
-    fusion: Sequence[str] = ("auto",)
+    fusion: str | Sequence[str] = ("auto",)
     layout: str | None = None
     ensemble_rule: str | None = None
     length_normalize: bool | None = None

@@ -3,13 +3,15 @@
 import argparse
 import inspect
 import re
-from collections.abc import Sequence
+import types
+import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
 
-from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.errors import InputError, quote, unknown
 
 PACKAGED = Path(__file__).parents[1] / "gin"
 _classes: dict[str, type] = {}
@@ -47,7 +49,28 @@ def make(cls: Any, flags: argparse.Namespace) -> Any:
         bound = gin.get_bindings(f"fidicl.{cls.__name__}")
     except (TypeError, ValueError) as error:
         raise _explained(error) from None
+    _check_types(cls, bound)
     return cls(**bound | {name: value for name, value in given.items() if value is not None})
+
+
+def _check_types(cls: type, values: Mapping[str, Any]) -> None:
+    hints = typing.get_type_hints(cls)
+    for name, value in values.items():
+        if not _fits(value, hints[name]):
+            wanted = re.sub(r"[\w.]+\.", "", inspect.formatannotation(hints[name]))
+            wanted = wanted.replace("Sequence", "a list")
+            raise InputError(f"{cls.__name__}.{name} must be {wanted}, not {quote(value)}")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Sequence:
+        return isinstance(value, list | tuple) and all(_fits(one, parts[0]) for one in value)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, part) for part in parts)
+    if hint in _classes.values() and isinstance(value, hint):
+        _check_types(hint, vars(value))
+    return hint is Any or isinstance(value, hint)
 
 
 def _explained(error: Exception) -> InputError:

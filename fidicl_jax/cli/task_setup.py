@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -48,6 +49,10 @@ class Data:
     own_tasks: Sequence[Task] = ()
     max_rows: int | None = None
     workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if any(count is not None and count < 1 for count in (self.max_rows, self.workers)):
+            raise InputError("Data.max_rows and Data.workers must be 1 or more")
 
     def registries(self) -> ModuleType:
         """`fidicl_jax.tasks`, with the user's tasks added."""
@@ -109,11 +114,13 @@ def has_extra() -> bool:
 
 
 def _import(name: str) -> None:
-    path = Path(name)
-    is_file = path.suffix == ".py"
-    sys.path.insert(0, str(path.parent.absolute() if is_file else Path.cwd()))
-    module = path.stem if is_file else name
+    if name.endswith(".py") and not Path(name).is_file():
+        raise InputError(f"{name}: no such file")
     try:
-        importlib.import_module(module)
+        if name.endswith(".py"):  # by path, as its stem may be another module's name
+            runpy.run_path(name)
+        else:
+            sys.path.insert(0, str(Path.cwd()))
+            importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(f"cannot import {name}: {error}") from None

@@ -77,6 +77,8 @@ class Store:
         self.root, self.tokenizer = root, tokenizer
         self.folder = root / tokenizer.fingerprint
         self._verified: set[Receipt] = set()
+        # A build reads back its own records, though another may replace them on disk meanwhile.
+        self._written: dict[Path, Any] = {}
 
     def select(self, name: str) -> Selection:
         """A mixture or a task that was built here."""
@@ -114,7 +116,16 @@ class Store:
         return self.path("tokens", key).with_suffix(".arrow")
 
     def receipt(self, key: str) -> Receipt | None:
-        return self._read(Receipt, "tokens", key) if self.path("tokens", key).exists() else None
+        try:
+            return self._read(Receipt, "tokens", key)
+        except InputError:
+            return None
+
+    def has_more_than(self, name: str, tasks: Iterable[str]) -> bool:
+        try:
+            return bool(self._read(Manifest, "manifests", name).rates.keys() - set(tasks))
+        except InputError:
+            return False
 
     def write_tokens(self, key: str, examples: Iterable[Example]) -> str:
         """Gives the file's hash. If `examples` raises, nothing is left."""
@@ -123,19 +134,27 @@ class Store:
             write_examples(temporary, examples, self.tokenizer.size)
             return file_hash(temporary)
 
-    def write(self, name: str, record: Receipt | StoredTask | Manifest) -> None:
+    def write(
+        self, name: str, record: Receipt | StoredTask | Manifest, *, to_disk: bool = True
+    ) -> None:
         kind = {Receipt: "tokens", StoredTask: "tasks", Manifest: "manifests"}[type(record)]
-        write_versioned(self.path(kind, name), FORMAT_VERSION, asdict(record))
+        path, fields = self.path(kind, name), asdict(record)
+        if kind != "tokens":
+            self._written[path] = record
+        if to_disk:
+            write_versioned(path, FORMAT_VERSION, {"checksum": key_of(fields), **fields})
 
     def path(self, kind: str, name: str) -> Path:
         return self.folder / kind / f"{quote_url(name, safe='')}.json"
 
     def _read(self, make: Any, kind: str, name: str) -> Any:
         path = self.path(kind, name)
-        try:
-            return make(**read_versioned(path, FORMAT_VERSION))
-        except (TypeError, KeyError, AttributeError):
-            raise InputError(f"{path} is damaged; delete it and build again") from None
+        if path in self._written:
+            return self._written[path]
+        fields = read_versioned(path, FORMAT_VERSION)
+        if fields.pop("checksum", None) != key_of(fields):
+            raise InputError(f"{path} is damaged; build or copy the store again")
+        return make(**fields)
 
 
 def _stored_task(splits: dict[str, Any], **fields: Any) -> StoredTask:

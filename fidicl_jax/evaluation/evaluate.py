@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from fidicl_jax.data.store import Store, StoredTask, key_of
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
+from fidicl_jax.evaluation.results import OTHER_TASK, Cell, ResultFolder, Run
 from fidicl_jax.evaluation.runner import Plan, Runner
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
@@ -26,6 +26,7 @@ from fidicl_jax.predict.readout import Readout
 from fidicl_jax.predict.settings import READOUT
 
 _LIBRARIES = ("fidicl-jax", "jax", "jaxlib", "flax", "numpy", "sentencepiece", "seqio", "datasets")
+_CUT = "results had a query or a shot cut to the length limit; their score files count them."
 Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
@@ -56,13 +57,16 @@ def evaluate(
     plan = Plan(store, protocol, list(learners))
     for note in plan.notes:
         warn(note)
-    book = _Book(ResultFolder(output)) if jax.process_index() == 0 else None
+    first = jax.process_index() == 0
+    book = (
+        _Book(ResultFolder(output), _describe(checkpoint, plan, list(learners))) if first else None
+    )
     # The last flag carries a refusal to the other processes, which would otherwise wait for ever.
     flags, refusal = np.zeros(len(plan.cells) + 1, np.int32), None
     try:
         if book:
-            book.open(_describe(checkpoint, plan, list(learners)))
-            flags[:-1] = [cell in book.lines for _, cell in plan.cells]
+            done = book.settle()
+            flags[:-1] = [cell in done for _, cell in plan.cells]
     except (InputError, OSError) as error:
         flags[-1], refusal = 1, error
     flags = multihost_utils.broadcast_one_to_all(flags) if jax.process_count() > 1 else flags
@@ -70,21 +74,19 @@ def evaluate(
         raise refusal or InputError(f"the first process cannot use {output}")
 
     waiting = [pair for pair, done in zip(plan.cells, flags, strict=False) if not done]
-    cut: Counter[str] = Counter()
     try:
-        for task, result in track(Runner(plan, learners).run(waiting, cut), len(waiting)):
+        for task, result in track(Runner(plan, learners).run(waiting), len(waiting)):
             if book:
-                book.add(task, result)
+                book.folder.add(task.name, result)
     finally:
         if book:
-            book.write_table()
-    notes = [
-        f"{name}: {count:,} queries were cut at their end." for name, count in cut.items() if count
-    ]
-    for note in notes:
-        warn(note)
-    if book:
-        book.finish(notes)
+            book.settle()
+    if book and book.cut_note:
+        warn(book.cut_note)
+
+
+def _data_hash(task: StoredTask) -> str:
+    return key_of([one.sha256 for one in task.splits.values()], task.support_sets)
 
 
 def _describe(checkpoint: Checkpoint, plan: Plan, fusions: list[str]) -> Run:
@@ -94,6 +96,10 @@ def _describe(checkpoint: Checkpoint, plan: Plan, fusions: list[str]) -> Run:
         templates.setdefault(task.dataset, [])
         if task.support_sets != {}:
             templates[task.dataset].append(task.template)
+    hashes = {task.name: _data_hash(task) for task in plan.tasks}
+    for task, cell in plan.cells:
+        if cell.perturbation == OTHER_TASK:
+            hashes[f"the {OTHER_TASK} shots of {task.name}"] = _data_hash(plan.donor(task))
     installed = {one.name.lower(): one.version for one in metadata.distributions() if one.name}
     return Run(
         model=checkpoint.name,
@@ -109,47 +115,41 @@ def _describe(checkpoint: Checkpoint, plan: Plan, fusions: list[str]) -> Run:
         config={"fusion": fusions, "store": str(plan.store.root), **asdict(protocol)},
         versions={name: installed[name] for name in _LIBRARIES if name in installed},
         templates=templates,
-        data_hashes={
-            task.name: key_of([one.sha256 for one in task.splits.values()], task.support_sets)
-            for task in plan.tasks
-        },
+        data_hashes=hashes,
         query_rows={task.dataset: task.splits["validation"].source_rows for task, _ in plan.cells},
         absent=plan.absent,
         notes=plan.notes,
+        pending=[list(cell) for _, cell in plan.cells],
     )
 
 
 class _Book:
-    """Keeps a result folder current. Later commands may add tasks and methods to it."""
+    """Keeps a result folder current. Other commands may add tasks and methods to it."""
 
-    def __init__(self, folder: ResultFolder) -> None:
-        self.folder = folder
-        self.lines: dict[Cell, tuple[Any, ...]] = {}
+    def __init__(self, folder: ResultFolder, run: Run) -> None:
+        self.folder, self.run, self.cut_note = folder, run, ""
 
-    def open(self, run: Run) -> None:
-        path = self.folder.path
+    def settle(self) -> set[Cell]:
+        """Writes the table and the record from what is on disk, and gives the finished cells."""
+        run, path = self.run, self.folder.path
         if self.folder.exists():
             run = _merged(self.folder.read_run(), run, path)
         elif (path / "results.csv").exists() or (path / "scores").exists():
             raise InputError(f"{path} has results but no run.json; use another output folder")
-        self.run = run
-        self.folder.write_run(run)
+        lines, cut = {}, 0
         for result in self.folder.results():
-            self._note(result)
-
-    def add(self, task: StoredTask, result: Result) -> None:
-        self.folder.add(task.name, result)
-        self._note(result)
-
-    def write_table(self) -> None:
-        self.folder.write_table(self.run.model, self.lines.values())
-
-    def finish(self, notes: list[str]) -> None:
-        notes = list(dict.fromkeys(self.run.notes + notes))
-        self.folder.write_run(replace(self.run, notes=notes, finished=True))
-
-    def _note(self, result: Result) -> None:
-        self.lines[result.cell] = (*result.cell, len(result.gold), result.skipped, result.accuracy)
+            lines[result.cell] = (*result.cell, len(result.gold), result.skipped, result.accuracy)
+            cut += result.cut > 0
+        self.cut_note = f"{cut:,} of {len(lines):,} {_CUT}" if cut else ""
+        notes = [note for note in run.notes if not note.endswith(_CUT)] + [self.cut_note] * (
+            cut > 0
+        )
+        pending = [
+            list(cell) for cell in dict.fromkeys(map(tuple, run.pending)) if cell not in lines
+        ]
+        self.folder.write_run(replace(run, notes=notes, pending=pending, finished=not pending))
+        self.folder.write_table(run.model, lines.values())
+        return set(lines)
 
 
 def _merged(old: Run, new: Run, path: Path) -> Run:
@@ -177,4 +177,5 @@ def _merged(old: Run, new: Run, path: Path) -> Run:
             task: why for task, why in (old.absent | new.absent).items() if task not in templates
         },
         notes=list(dict.fromkeys(old.notes + new.notes)),
+        pending=old.pending + new.pending,
     )

@@ -13,7 +13,7 @@ from fidicl_jax.data.episodes import distinct
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.perturbations import PERTURBATIONS
 from fidicl_jax.data.store import ANY_SEED, Store, StoredTask
-from fidicl_jax.errors import InputError, quote, unknown
+from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.results import OTHER_TASK, Cell
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
@@ -33,10 +33,9 @@ class Protocol:
     skip_absent: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("tasks", "templates", "shots", "seeds", "perturbations"):
-            values = getattr(self, name)
-            if not isinstance(values, list | tuple) or not (values or name == "templates"):
-                raise InputError(f"{name} must be a list with something in it, not {quote(values)}")
+        for name in ("tasks", "shots", "seeds", "perturbations"):
+            if not getattr(self, name):
+                raise InputError(f"the list of {name} is empty")
         for name, values, least, most in (
             ("shots", self.shots, 1, MAX_SHOTS),
             ("seeds", self.seeds, 0, 2**32),

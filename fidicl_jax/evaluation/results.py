@@ -35,6 +35,7 @@ class Result(NamedTuple):
     rows: list[int]
     gold: list[int]
     scores: list[list[float]]
+    cut: int = 0  # queries and shots that lost their end to a length limit
 
     @property
     def correct(self) -> list[bool]:
@@ -63,6 +64,7 @@ class Run:
     query_rows: dict[str, int]  # by task, in its source; `limit` may have sampled from them
     absent: dict[str, str] = field(default_factory=dict)  # task -> how to get it
     notes: list[str] = field(default_factory=list)  # what was skipped or cut, and why
+    pending: list[list[Any]] = field(default_factory=list)  # cells asked for, and not yet scored
     finished: bool = False
 
 

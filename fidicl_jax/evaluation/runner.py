@@ -1,6 +1,5 @@
 """Scores the protocol's cells with any learners."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,6 +11,7 @@ from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
 from fidicl_jax.evaluation.results import OTHER_TASK, Cell, Result
 from fidicl_jax.fusion.learner import Fusion, Learner
+from fidicl_jax.predict.readout import Readout
 
 
 class Plan:
@@ -48,7 +48,7 @@ class Plan:
         if not cell.shots:
             return []
         if cell.perturbation == OTHER_TASK:
-            return TaskData(self.store, self._donor(data.task)).supports(cell.shots, cell.seed)
+            return TaskData(self.store, self.donor(data.task)).supports(cell.shots, cell.seed)
         shots = data.supports(cell.shots, cell.seed)
         if shots is None:
             return None
@@ -59,7 +59,7 @@ class Plan:
         if "validation" not in task.splits:
             return self._skip("tasks with no validation split", task.dataset)
         if (self.store.open(task, "validation").gold < 0).all():
-            return self._skip("templates with no choices to rank", task.name)
+            return self._skip("templates whose choices are missing or tokenise alike", task.name)
         for fusion in fusions:
             for cell in self.protocol.cells(task, fusion):
                 if self.supports(data, cell) is None:
@@ -71,7 +71,7 @@ class Plan:
     def _skip(self, what: str, task: str) -> None:
         self._skipped.setdefault(what, {})[task] = None
 
-    def _donor(self, task: StoredTask) -> StoredTask:
+    def donor(self, task: StoredTask) -> StoredTask:
         """The next task of the run that is worded otherwise, as one ANLI round is not another."""
         own = {one.template for one in self.all_tasks if one.dataset == task.dataset}
         shared = own if len(own) > 1 else set()
@@ -88,21 +88,15 @@ class Runner:
     plan: Plan
     learners: Mapping[str, Learner]  # by the name in the `fusion` column
 
-    def run(
-        self, cells: Sequence[tuple[StoredTask, Cell]], cut: Counter[str]
-    ) -> Iterator[tuple[StoredTask, Result]]:
-        """`cut` counts each method's queries that were truncated."""
+    def run(self, cells: Sequence[tuple[StoredTask, Cell]]) -> Iterator[tuple[StoredTask, Result]]:
         for (task, fusion), group in groupby(cells, lambda pair: (pair[0], pair[1].fusion)):
             data, learner = TaskData(self.plan.store, task), self.learners[fusion]
             queries, skipped = data.queries(self.plan.protocol.limit)
-            held: Sequence[Example] = queries
-            if isinstance(learner, Fusion):
-                limit = learner.layout.input_limit(learner.method)
-                cut[fusion] += sum(len(query.input) > limit for query in queries)
-                held = learner.hold(queries)
+            held = learner.hold(queries) if isinstance(learner, Fusion) else queries
             for _, cell in group:
+                shots = self.plan.supports(data, cell) or []
                 # The scorer, and with it the support cache, is gone before the next is made.
-                scores = list(learner(self.plan.supports(data, cell) or [])(held))
+                scores = list(learner(shots)(held))
                 fair = self._fair(data, cell)
                 kept = [(q, s) for q, s in zip(queries, scores, strict=True) if fair(q)]
                 if not kept:
@@ -115,6 +109,7 @@ class Runner:
                         [query.row or 0 for query, _ in kept],
                         [query.gold or 0 for query, _ in kept],
                         [row.tolist() for _, row in kept],
+                        _count_cuts(learner, shots, queries),
                     ),
                 )
 
@@ -125,3 +120,13 @@ class Runner:
             shot.identity for shot in ([] if unseen else data.supports(cell.shots, cell.seed) or [])
         }
         return lambda query: query.identity not in shown
+
+
+def _count_cuts(learner: Learner, shots: Sequence[Example], queries: Sequence[Example]) -> int:
+    if isinstance(learner, Readout):  # it reads shots as it does queries
+        return _count_cuts(learner.zero_shot.fusion, [], [*shots, *queries])
+    if not isinstance(learner, Fusion):
+        return 0
+    layout = learner.layout
+    cuts = [len(s.input) > layout.shot_input or len(s.target) >= layout.shot_target for s in shots]
+    return sum(cuts) + sum(len(q.input) > layout.input_limit(learner.method) for q in queries)

@@ -50,9 +50,10 @@ def test_a_damaged_file_is_named_and_never_used(store):
     path.write_bytes(path.read_bytes().replace(b"\x65\x00", b"\x66\x00", 1))
     with pytest.raises(InputError, match=path.name):
         store.open(task, "train")
-    store.path("tasks", "few").write_text("{")
+    record = store.path("tasks", "few")
+    record.write_text(record.read_text().replace('"rows": 40', '"rows": 41'))
     with pytest.raises(InputError, match=r"few\.json is damaged"):
-        store.select("few")
+        Store(store.root, store.tokenizer).select("few")
 
 
 def test_a_copy_through_a_bucket_is_verified(store, tmp_path):

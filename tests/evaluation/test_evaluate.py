@@ -105,6 +105,7 @@ def test_a_stopped_run_resumes(run, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         run(track=stop_after_three)
+    run(shots=[2], seeds=[0], tasks=["few"])
     assert not ResultFolder(tmp_path / "out").read_run().finished
     resumed = run(track=lambda results, total: totals.append(total) or results)
     assert totals == [8, 5]

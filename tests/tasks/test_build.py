@@ -131,6 +131,25 @@ def test_bad_tasks(store, file, changes, cause):
     assert not list(store.root.rglob("*.arrow"))
 
 
+def test_users_templates_are_plain_jinja_and_skip_hidden_labels(store):
+    Path("rows.jsonl").write_text("".join(f'{{"text": "a", "y": {y}}}\n' for y in (1, -1, 0)))
+    for target, expected in (("y == 1", [1, 0, 0]), ("answer_choices[y]", [1, 0])):
+        template = "{{ text }} ||| {{ " + target + " }}"
+        build(store, [own(train="rows.jsonl", template=template, choices=["False", "True"])])
+        assert store.open(store.select("reviews").tasks[0], "train").gold.tolist() == expected
+
+
+def test_choices_that_tokenise_alike_are_not_ranked(store):
+    build(store, [own(template="{{ text }} ||| 是", choices=["是", "否"])])
+    assert set(store.open(store.select("reviews").tasks[0], "train").gold) == {-1}
+
+
+def test_a_build_keeps_its_own_version_of_a_task(store):
+    build(store, [own()])
+    build(Store(store.root, store.tokenizer), ["reviews"], max_rows=2)
+    assert len(texts(store)) == 30
+
+
 def test_an_existing_seqio_task(store):
     def rows(split, shuffle_files, seed=None):
         return tf.data.Dataset.from_tensor_slices({"inputs": ["one", "two"], "targets": ["a", "b"]})
@@ -192,6 +211,7 @@ def test_list_show_and_build_with_a_users_module(tiny_folder, capsys):
     assert main(f"tasks show mine --rows 1 --layout paper {common}".split()) == 0
     out = capsys.readouterr().out
     assert "# Input # Review: meal 0 # Output # Bad </s>" in out and " 32000 " in out
+    seqio.TaskRegistry.remove("mine")
     assert main(f"tasks build --tasks mine --store store --publish copy {common}".split()) == 0
     assert "30 rows" in capsys.readouterr().out and list(Path("copy").rglob("*.arrow"))
 
@@ -202,6 +222,8 @@ def test_list_show_and_build_with_a_users_module(tiny_folder, capsys):
         ("--tasks coppa", "did you mean copa"),
         ("--gin.Protocol.sedes=[0]", "did you mean Protocol.seeds"),
         ("--gin.Protcol.seeds=[0]", "did you mean Protocol"),
+        ("--gin.Data.own_tasks=[@Task]", "must be a list[Task]"),
+        ("--module absent/random.py", "no such file"),
         ("--gin.Protocol.seeds=0", "must be a list"),
         ("--gin_file runs/evalute.gin", "did you mean runs/evaluate.gin"),
         ("--gin_file runs/evaluate_shots.gin --perturbations wrong", "unknown perturbation"),

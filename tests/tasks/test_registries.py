@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+import shutil
 
 import datasets
 import pyarrow as pa
@@ -100,6 +101,16 @@ def test_absent_sets_are_named_and_skipped_only_on_request(mirror, store):
         queries, skipped = TaskData(store, task).queries(None)
         assert skipped == 0 and len({query.gold for query in queries}) > 1
         assert len(TaskData(store, task).supports(16, 0)) == 16
+
+
+def test_absence_does_not_hide_what_was_built(mirror, store, tmp_path, monkeypatch):
+    names = ["winowhy", "novel_concepts"]
+    build(store, names)
+    shutil.copytree(mirror / "bigbench/novel_concepts", tmp_path / "less/bigbench/novel_concepts")
+    monkeypatch.setenv("FIDICL_DATA_DIR", str(tmp_path / "less"))
+    build(store, names, skip_absent=True)
+    assert "winowhy" in store.select("winowhy").absent
+    assert Store(store.root, store.tokenizer).select("winowhy").tasks
 
 
 def test_the_mirror_mixture(mirror):

@@ -68,7 +68,7 @@ def of_task(cells: Mapping[Cell, Marks]) -> Estimate:
     if (seeds := len(by_seed)) > 1:
         error = stdev(map(fmean, by_seed.values())) / seeds**0.5
         margin = hypot(margin, stdtrit(seeds - 1, _UPPER) * error)
-    return Estimate(100 * mean, 100 * float(margin))
+    return Estimate(100 * mean, 100 * min(float(margin), 1))
 
 
 def of_tasks(tasks: Sequence[Estimate]) -> Estimate:
