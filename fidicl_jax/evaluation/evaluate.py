@@ -1,6 +1,5 @@
 """Evaluates a live model into a result folder, resuming whatever is there."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
