@@ -59,7 +59,8 @@ def projected(pairs: KeysValues, bias: Bias) -> Source:
     return Source(
         pairs.keys.shape[1],
         lambda queries: product("nhd,hkd->hnk", queries, pairs.keys),
-        lambda weights: product("hnk,hkd->nhd", weights, pairs.values),
+        # Asked for "nhd" directly, JAX 0.10 picks a layout that a CPU cannot run in bfloat16.
+        lambda weights: product("hnk,hkd->hnd", weights, pairs.values).swapaxes(0, 1),
         bias,
     )
 

@@ -62,3 +62,11 @@ def test_bfloat16_stays_near_float32():
     name = "google/flan-t5-small"
     rounded = load_checkpoint(name, dtype=jnp.bfloat16)
     assert_close(score(rounded, "fid"), score(both(name)[0], "fid"), atol=0.3)
+
+
+@pytest.mark.parametrize("method", ["concat", "fid", "fid-ensemble"])
+def test_bfloat16_runs_in_blocks_and_with_many_choices(tiny_folder, method):
+    shots = [("word " * 250, "yes")] * 3
+    queries = [QUERIES[0], ("Which?", [f"item {n}" for n in range(60)])]
+    rounded = score(load_checkpoint(tiny_folder, dtype=jnp.bfloat16), method, shots, queries)
+    assert_close(rounded, score(both(tiny_folder)[0], method, shots, queries), atol=0.3)
