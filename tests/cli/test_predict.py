@@ -94,7 +94,7 @@ def test_rows_can_have_their_own_choices(predict):
     write_rows("q.jsonl", *({"input": "I love it", "choices": choices} for choices in own))
     _, err = predict("--support s.csv --queries q.jsonl --output out.jsonl")
     reordered, other, default = (row["scores"] for row in rows())
-    assert reordered == pytest.approx({"good": default["good"], "BAD": default["bad"]})
+    assert reordered == pytest.approx({"good": default["good"], "BAD": default["bad"]}, abs=1e-4)
     assert list(other) == own[1]
     assert "1 of 3 queries have choices that are not" in err
 

@@ -55,7 +55,7 @@ def test_the_readout_ignores_the_shots_order(tiny_folder):
 def test_numbers_stay_numbers(tiny_folder, tmp_path):
     labels = np.array([10, 10, 10, 2, 2, 2])
     fitted(tiny_folder, labels).save(tmp_path)
-    loaded = FewShotClassifier.load(tmp_path)
+    loaded = FewShotClassifier.load(tmp_path, dtype="float32")
     assert loaded.classes_.tolist() == [2, 10]
     assert loaded.score(TEXTS, labels) == 1
 
