@@ -37,7 +37,7 @@ def has_fast_bfloat16(device: jax.Device, cpu_info: Path = Path("/proc/cpuinfo")
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = cache_dir() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         # The default of a second would skip most of a small model's programs.
