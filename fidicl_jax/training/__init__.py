@@ -1,0 +1,1 @@
+"""Objectives, the compiled step, and the loop with its checkpoints and logs."""
