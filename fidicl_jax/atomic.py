@@ -8,10 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fidicl_jax.errors import InputError
+from fidicl_jax.paths import is_remote, reaching, upload
 
 
 def check_writable(path: Path) -> None:
     """Fail now, before the work that would fill `path`."""
+    if is_remote(path):
+        with reaching(path):
+            if path.is_dir():
+                raise InputError(f"{path}: a folder, not a file")
+            # Only a write shows whether the credentials allow one.
+            probe = _temporary(path)
+            probe.write_bytes(b"")
+            probe.unlink()
+        return
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: {'a folder' if path.is_dir() else 'a device'}, not a file")
@@ -29,10 +39,16 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path beside `path`, which takes its place if the block succeeds.
 
     The caller creates the file, so it gets the usual permissions, or those of the file it
-    replaces. A symbolic link keeps pointing at the new content.
+    replaces. A symbolic link keeps pointing at the new content. For a bucket, the temporary path
+    is a local one, and is uploaded.
     """
+    if is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="fidicl-") as scratch:
+            yield Path(scratch, "upload")
+            upload(Path(scratch, "upload"), path)
+        return
     target = path.resolve()
-    temporary = target.with_name(f".fidicl-{secrets.token_hex(6)}.tmp")
+    temporary = _temporary(target)
     try:
         yield temporary
         if target.exists():
@@ -40,3 +56,7 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _temporary(beside: Path) -> Path:
+    return beside.with_name(f".fidicl-{secrets.token_hex(6)}.tmp")

@@ -7,12 +7,13 @@ from typing import Any
 
 from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
+from fidicl_jax.paths import make_folder, reaching
 
 
 def write_versioned(
     path: Path, version: int, content: Mapping[str, Any], indent: int | None = None
 ) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with replacing(path) as temporary:
         temporary.write_text(
             json.dumps({"format_version": version, **content}, indent=indent) + "\n"
@@ -20,11 +21,14 @@ def write_versioned(
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    with reaching(path):
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise InputError(f"{path} is missing") from None
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(data)
         newer = content.pop("format_version") > version
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged") from None
     if newer:
