@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import is_remote, reaching, upload
+from fidicl_jax.paths import copy_file, is_remote, reaching, remove
 
 
 def check_writable(path: Path) -> None:
@@ -20,7 +20,7 @@ def check_writable(path: Path) -> None:
             # Only a write shows whether the credentials allow one.
             probe = _temporary(path)
             probe.write_bytes(b"")
-            probe.unlink()
+            remove(probe)
         return
     try:
         if path.exists() and not path.is_file():
@@ -45,7 +45,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if is_remote(path):
         with tempfile.TemporaryDirectory(prefix="fidicl-") as scratch:
             yield Path(scratch, "upload")
-            upload(Path(scratch, "upload"), path)
+            copy_file(Path(scratch, "upload"), path)
         return
     target = path.resolve()
     temporary = _temporary(target)

@@ -1,9 +1,11 @@
 """Paths that may lie in a bucket, and the few operations that differ there."""
 
+import logging
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, cast
 
 from fidicl_jax.errors import InputError, quote
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 _URL = re.compile(r"(?P<scheme>[a-z][\w+.:-]+)://(?P<rest>.*)", re.ASCII | re.DOTALL | re.I)
 _GCS, _S3 = "the gcs extra; in the project's folder: pip install '.[gcs]'", "s3fs: pip install s3fs"
 _NEEDS = {"gs": _GCS, "gcs": _GCS, "s3": _S3, "s3a": _S3}
+# Each file system has its own words for a file's version.
+_STAMP = ("generation", "etag", "ETag", "blob_id", "mtime", "LastModified", "created")
 
 
 def is_remote(path: str | Path) -> bool:
@@ -42,6 +46,9 @@ def as_path(name: str | Path) -> Path:
         raise InputError(f"{name}: unknown URL scheme {quote(scheme)}") from None
     if not rest.strip("/"):
         raise InputError(f"{name} names no bucket")
+    # gcsfs logs a traceback for each error that it also raises. GCSFS_DEBUG has set a level.
+    if not (logger := logging.getLogger("gcsfs")).level:
+        logger.setLevel(logging.CRITICAL)
     with reaching(name):
         # Other processes write there too, so a remembered listing would be wrong.
         return cast(Path, UPath(name.rstrip("/"), use_listings_cache=False))
@@ -73,14 +80,51 @@ def make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def upload(source: Path, target: Path) -> None:
-    """A bucket shows the file only once all of it has arrived."""
-    remote = cast("UPath", target)
-    with reaching(target):
-        remote.fs.put_file(str(source), remote.path)
+def copy_file(source: Path, target: Path) -> None:
+    """At least one of the two is local. A bucket shows a file only once all of it has arrived."""
+    if is_remote(source):
+        with reaching(source):
+            _remote(source).fs.get_file(_remote(source).path, str(target))
+    elif is_remote(target):
+        with reaching(target):
+            _remote(target).fs.put_file(str(source), _remote(target).path)
+    else:
+        shutil.copyfile(source, target)
 
 
-def download(source: Path, target: Path) -> None:
-    remote = cast("UPath", source)
-    with reaching(source):
-        remote.fs.get_file(remote.path, str(target))
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """A sorted `glob`. A `UPath`'s own takes brackets in the folder's name for wildcards."""
+    if not is_remote(folder):
+        return sorted(folder.glob(pattern))
+    remote = _remote(folder)
+    with reaching(folder):
+        found = remote.fs.find(remote.path)
+    names = sorted(name.removeprefix(remote.path).lstrip("/") for name in found)
+    return [folder / name for name in names if PurePosixPath("/", name).match(f"/{pattern}")]
+
+
+def remove(file: Path) -> None:
+    """Deletes a remote file, if it is there. `unlink` has the fault of `glob`."""
+    with reaching(file), suppress(FileNotFoundError):
+        _remote(file).fs.rm_file(_remote(file).path)
+
+
+def stamps(folder: Path) -> dict[str, str]:
+    """A remote folder's entries, each with a text that changes whenever it is written."""
+    remote = _remote(folder)
+    with reaching(folder):
+        try:
+            entries = remote.fs.ls(remote.path, detail=True)
+        except FileNotFoundError:
+            return {}
+    return {
+        entry["name"].rstrip("/").rpartition("/")[2]: " ".join(
+            str(entry[key]) for key in _STAMP if key in entry
+        )
+        for entry in entries
+        if entry["name"].strip("/") != remote.path.strip("/")  # a console's mark for the folder
+    }
+
+
+def _remote(path: Path) -> "UPath":
+    return cast("UPath", path)

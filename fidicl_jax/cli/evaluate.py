@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import jax
 
@@ -14,6 +13,7 @@ from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.runtime import resolve_dtype
+from fidicl_jax.paths import as_path
 from fidicl_jax.predict.settings import DEFAULT_MODEL, READOUT, Settings, open_model
 
 gin_files.configurable(Protocol)
@@ -34,7 +34,7 @@ class Evaluation:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("protocol (lists are separated by commas)").add_argument
-    add("--output", metavar="DIR", help="the result folder")
+    add("--output", metavar="DIR", help="the result folder, or its URL")
     add("--tasks", type=options.names, help="suites, tasks or mixtures (default: meta_test_11)")
     add("--templates", type=options.names, help="promptsource's names (default: all)")
     add("--seeds", type=options.numbers, help="default: 0,1,32,42,1024")
@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> None:
     )
     if not config.output:
         raise InputError("name the result folder with --output")
+    output = as_path(config.output)
     fusions = [config.fusion] if isinstance(config.fusion, str) else config.fusion
     rules = {
         name: getattr(config, name) for name in ("layout", "ensemble_rule", "length_normalize")
@@ -87,7 +88,6 @@ def run(args: argparse.Namespace) -> None:
     given = {name: value for name, value in rules.items() if value is not None}
     checkpoint = replace(checkpoint, record=replace(checkpoint.record, **given))
     learners = make_learners(checkpoint, [(own or READOUT) if f == "auto" else f for f in fusions])
-    output = Path(config.output)
     evaluate(
         checkpoint, learners, store, protocol, output, partial(terminal.progress, unit="results")
     )

@@ -11,6 +11,7 @@ from fidicl_jax.cli import options, results, terminal
 from fidicl_jax.data.tables import ReadOptions, check_output
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.planner import MAX_SHOTS
+from fidicl_jax.paths import as_path, is_remote
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
@@ -34,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files (CSV, TSV, JSON Lines, Parquet or xlsx)").add_argument
     add("--support", type=Path, metavar="FILE", help="the labelled rows")
     add("--queries", type=Path, metavar="FILE", help="the rows to classify")
-    add("--output", type=Path, metavar="FILE", help=".csv, .jsonl or .parquet (default: a table)")
-    add("--save-classifier", type=Path, metavar="FILE", help="keep the fitted classifier")
-    add("--classifier", type=Path, metavar="FILE", help="a saved one, in place of --support")
+    add("--output", metavar="FILE", help=".csv, .jsonl or .parquet (default: a table)")
+    add("--save-classifier", metavar="FILE", help="keep the fitted classifier")
+    add("--classifier", metavar="FILE", help="a saved one, in place of --support")
     add("--limit", type=options.positive, metavar="N", help="classify only the first N rows")
     add("--top", type=options.positive, metavar="N", help="give only the N likeliest choices")
 
@@ -69,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    for name in ("output", "save_classifier", "classifier"):
+        if getattr(args, name) is not None:  # argparse's `type` would hide an error's message
+            setattr(args, name, as_path(getattr(args, name)))
     # All that can be checked without the model comes first, as loading it is slow.
     _check_flags(args)
     settings = Settings(
@@ -135,12 +139,16 @@ def _check_flags(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None:
             raise InputError(f"--{name.replace('_', '-')} cannot change a saved classifier")
     inputs = args.support, args.queries, args.classifier, args.template
-    taken = {Path(os.path.realpath(path)) for path in inputs if path}
+    taken = {_place(path) for path in inputs if path}
     for path in filter(None, (args.output, args.save_classifier)):
-        if path.resolve() in taken:
+        if _place(path) in taken:
             raise InputError(f"{path} is named twice, and writing it would lose its contents")
-        taken.add(path.resolve())
+        taken.add(_place(path))
     if args.output:
         check_output(args.output)
     if args.save_classifier:
         check_writable(storage.classifier_file(args.save_classifier))
+
+
+def _place(path: str | Path) -> str:
+    return str(path) if is_remote(path) else os.path.realpath(path)

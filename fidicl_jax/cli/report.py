@@ -12,25 +12,27 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.report import measured, page, tables
 from fidicl_jax.evaluation.report.intervals import Estimate
 from fidicl_jax.evaluation.results import ResultFolder
+from fidicl_jax.paths import as_path
 
 _WIDEST = 40  # a column
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="FOLDER", help="written by fidicl evaluate")
-    add("--output", type=Path, metavar="FILE", help="default: report.html in the first folder")
+    add("folders", nargs="+", metavar="FOLDER", help="written by fidicl evaluate")
+    add("--output", metavar="FILE", help="default: report.html in the first folder")
 
 
 def run(args: argparse.Namespace) -> None:
-    for folder in args.folders:
+    folders = [as_path(name) for name in args.folders]
+    for folder in folders:
         ResultFolder(folder).read_run()
-    output = args.output or args.folders[0] / "report.html"
+    output = as_path(args.output) if args.output else folders[0] / "report.html"
     check_writable(output)
     # This also keeps a slip from replacing results.csv or run.json.
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output}: the report's name must end in .html")
-    runs = measured.read(args.folders)
+    runs = measured.read(folders)
     with replacing(output) as temporary:
         temporary.write_text(page.render(runs), encoding="utf-8", errors="replace")
     _print(runs)

@@ -1,14 +1,13 @@
-"""Copies a token store to and from a folder or a bucket, through fsspec."""
+"""Copies a token store to and from a folder or a bucket."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-import fsspec
+from pathlib import Path
 
 from fidicl_jax.atomic import replacing
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError
+from fidicl_jax.paths import as_path, copy_file, is_remote, make_folder, matching, reaching
 
 
 def publish(store: Store, names: Sequence[str], target: str) -> None:
@@ -25,26 +24,26 @@ def publish(store: Store, names: Sequence[str], target: str) -> None:
         for name in store.names()
         if all(task.name in tasks for task in store.select(name).tasks)
     ]
-    with _remote(target, store) as (files, folder):
+    with _remote(target, store) as folder:
         for path in paths:
-            files.makedirs(f"{folder}/{path.parent.name}", exist_ok=True)
-            files.put_file(str(path), f"{folder}/{path.parent.name}/{path.name}")
+            make_folder(folder / path.parent.name)
+            copy_file(path, folder / path.parent.name / path.name)
 
 
 def fetch(source: str, store: Store, names: Sequence[str]) -> None:
     """Copies what `names` need and `store` lacks, and verifies it."""
-    with _remote(source, store) as (files, folder):
+    with _remote(source, store) as folder:
 
         def get(kind: str, name: str) -> None:
             (store.folder / kind).mkdir(parents=True, exist_ok=True)
             with replacing(store.folder / kind / name) as temporary:
-                files.get_file(f"{folder}/{kind}/{name}", str(temporary))
+                copy_file(folder / kind / name, temporary)
 
-        if not files.exists(f"{folder}/manifests"):
+        if not (folder / "manifests").exists():
             raise InputError(f"the store {source} has nothing built with this model's tokenizer")
         for kind in ("tasks", "manifests"):
-            for path in files.glob(f"{folder}/{kind}/*.json"):
-                get(kind, path.rpartition("/")[2])
+            for path in matching(folder / kind, "*.json"):
+                get(kind, path.name)
         for task in (task for name in names for task in store.select(name).tasks):
             for split, receipt in task.splits.items():
                 if not store.is_whole(receipt):
@@ -53,11 +52,10 @@ def fetch(source: str, store: Store, names: Sequence[str]) -> None:
 
 
 @contextmanager
-def _remote(url: str, store: Store) -> Iterator[tuple[Any, str]]:
+def _remote(url: str, store: Store) -> Iterator[Path]:
+    root = as_path(url)
     try:
-        files, root = fsspec.url_to_fs(url)
-        yield files, f"{root.rstrip('/')}/{store.folder.name}"
-    except InputError:
-        raise
-    except (ImportError, OSError, ValueError) as error:
+        with reaching(root):
+            yield (root if is_remote(root) else root.expanduser()) / store.folder.name
+    except OSError as error:
         raise InputError(f"cannot use the store {url}: {error}") from None

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from urllib.parse import quote as quote_url
 from fidicl_jax.atomic import replacing
 from fidicl_jax.data.tables.output import defused
 from fidicl_jax.errors import InputError
+from fidicl_jax.paths import is_remote, matching, reaching
 from fidicl_jax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
@@ -73,7 +75,8 @@ class ResultFolder:
         self.path = path
 
     def exists(self) -> bool:
-        return (self.path / "run.json").exists()
+        with reaching(self.path):
+            return (self.path / "run.json").exists()
 
     def read_run(self) -> Run:
         if not self.exists():
@@ -87,12 +90,12 @@ class ResultFolder:
         write_versioned(self.path / "run.json", FORMAT_VERSION, asdict(run), indent=1)
 
     def results(self) -> Iterable[Result]:
-        for path in sorted(self.path.glob("scores/*/*.json")):
-            content = read_versioned(path, FORMAT_VERSION)
-            try:
-                yield Result(Cell(**content.pop("cell")), **content)
-            except (TypeError, KeyError):
-                raise InputError(f"{path} is damaged; delete it and evaluate again") from None
+        paths = matching(self.path / "scores", "*/*.json")
+        # A run has hundreds of files, and in a bucket each costs a round trip.
+        step = 16 if is_remote(self.path) else 1
+        with ThreadPoolExecutor(step) as pool:
+            for start in range(0, len(paths), step):
+                yield from pool.map(_read_result, paths[start : start + step])
 
     def add(self, name: str, result: Result) -> None:
         """`name` is the seqio task's."""
@@ -109,3 +112,11 @@ class ResultFolder:
             writer = csv.writer(file)
             writer.writerow(["model", *Cell._fields, "scored", "skipped", "accuracy"])
             writer.writerows(map(defused, [model, *line]) for line in sorted(map(tuple, lines)))
+
+
+def _read_result(path: Path) -> Result:
+    content = read_versioned(path, FORMAT_VERSION)
+    try:
+        return Result(Cell(**content.pop("cell")), **content)
+    except (TypeError, KeyError):
+        raise InputError(f"{path} is damaged; delete it and evaluate again") from None

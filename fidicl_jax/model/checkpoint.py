@@ -15,20 +15,21 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.model import sharding, weights
+from fidicl_jax.model import runtime, sharding, weights
 from fidicl_jax.model.files import CONFIG, locate
 from fidicl_jax.model.hf_config import read_config, write_config
 from fidicl_jax.model.record import RECORD, Record
 from fidicl_jax.model.t5 import T5
 from fidicl_jax.model.tensors import SAFETENSORS, list_tensors
 from fidicl_jax.model.tokenizer import SPIECE, TOKENIZER_CONFIG, Tokenizer
+from fidicl_jax.paths import as_path, copy_file, is_remote, make_folder, remove, stamps
 
 _EXPORTED = {CONFIG, RECORD, SAFETENSORS, SPIECE, TOKENIZER_CONFIG}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`name` is a Hub name or an absolute folder. `fingerprint` identifies what was loaded."""
+    """`name` is a Hub name, URL or absolute folder. `fingerprint` identifies what was loaded."""
 
     name: str
     model: T5
@@ -40,7 +41,10 @@ class Checkpoint:
 def load_checkpoint(
     name: str | Path, *, dtype: DTypeLike = jnp.float32, mesh: Mesh | None = None
 ) -> Checkpoint:
-    """Loads a Hub name or a folder, with a copy of the weights on each device of `mesh`."""
+    """Loads a Hub name, folder or URL, sharded over `mesh`.
+
+    Without one, each device gets a copy, unless that would fill over half of its memory.
+    """
     if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
         why = "T5 overflows in float16; " if jnp.dtype(dtype) == jnp.float16 else ""
         raise InputError(f"{why}use float32 or bfloat16, not {jnp.dtype(dtype)}")
@@ -54,7 +58,9 @@ def load_checkpoint(
             f"but the model has {config.vocab_size}"
         )
     model, tensors = weights.match(files.name, config, tying_certain, list_tensors(files))
-    sample = weights.fill(model, tensors, dtype, sharding.replicated(mesh or sharding.make_mesh()))
+    mesh = mesh or runtime.mesh_for(model, dtype)
+    sharding.check_divides(model.config, mesh)
+    sample = weights.fill(model, tensors, dtype, mesh)
     digest = hashlib.sha256(f"{model.config}{tokenizer.fingerprint}".encode() + sample)
     return Checkpoint(files.name, model, tokenizer, record, digest.hexdigest()[:16])
 
@@ -64,13 +70,18 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     return Tokenizer.from_files(locate(name))
 
 
-def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
     """Writes a folder that transformers loads. It may be new, empty or an earlier export."""
+    folder = as_path(folder)
+    remote = is_remote(folder)
     try:
-        present = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        if remote:
+            present = set(stamps(folder))
+        else:
+            present = {path.name for path in folder.iterdir()} if folder.exists() else set()
         if others := present - _EXPORTED if RECORD in present else present:
             raise InputError(f"exporting to {folder} would delete {quote(min(others))}")
-        with _replacing(folder.resolve()) as new:
+        with _uploading(folder) if remote else _replacing(folder.resolve()) as new:
             save_file(weights.unstack(checkpoint.model), new / SAFETENSORS, {"format": "pt"})
             write_config(checkpoint.model.config, new)
             checkpoint.tokenizer.save(new)
@@ -79,6 +90,21 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
             shutil.copymode(new / CONFIG, new / SAFETENSORS)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot export to {folder}: {error}") from error
+
+
+@contextmanager
+def _uploading(folder: Path) -> Iterator[Path]:
+    """An empty local folder, whose files are uploaded if the block completes.
+
+    A bucket cannot swap folders. Nothing loads without the config, so it is absent until the
+    end. The record goes first, since it lets the next export write over an interrupted one.
+    """
+    with tempfile.TemporaryDirectory(prefix="fidicl-") as scratch:
+        yield Path(scratch)
+        make_folder(folder)
+        remove(folder / CONFIG)
+        for name in (RECORD, *sorted(_EXPORTED - {RECORD, CONFIG}), CONFIG):
+            copy_file(Path(scratch, name), folder / name)
 
 
 @contextmanager

@@ -1,18 +1,23 @@
-"""A checkpoint's files, from a folder or the Hugging Face Hub."""
+"""A checkpoint's files, from a folder, a bucket or the Hugging Face Hub."""
 
+import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from filelock import FileLock
 from huggingface_hub import errors as hub_errors
 
+from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError, quote
+from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.paths import as_path, copy_file, is_remote, stamps
 
 CONFIG = "config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -52,10 +57,40 @@ class Files:
             raise InputError(f"cannot download {file} of {self.name}: {_brief(error)}") from error
 
 
+@dataclass(frozen=True)
+class _BucketFiles(Files):
+    """Files as one listing showed them, so that two exports never mix."""
+
+    listed: dict[str, str] = field(default_factory=dict)
+
+    def find(self, *choices: str) -> Path | None:
+        return next((self._cached(file) for file in choices if file in self.listed), None)
+
+    def _cached(self, file: str) -> Path:
+        source, stamp = self.folder / file, self.listed[file]
+        if not stamp:
+            raise InputError(f"cannot tell when {source} was written; copy the model to a folder")
+        path = cache_dir() / "models" / hashlib.sha256(f"{source} {stamp}".encode()).hexdigest()
+        path /= file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(".lock")):  # a host's processes share one download
+            if not path.is_file():
+                with replacing(path) as temporary:
+                    copy_file(source, temporary)
+                    if stamps(self.folder).get(file) != stamp:
+                        raise InputError(f"{source} changed while it was read; try again")
+        return path
+
+
 def locate(name: str | Path) -> Files:
-    """A folder if there is one of that name, and otherwise a model on the Hub."""
+    """A URL, or a folder if there is one of that name, and otherwise a model on the Hub."""
+    if is_remote(name):
+        folder = as_path(name)
+        if CONFIG not in (listed := stamps(folder)):
+            raise InputError(f"there is no model at {folder}: it has no {CONFIG}")
+        return _BucketFiles(str(folder), folder, listed=listed)
     # Not `resolve`: a link's own name may be the one that the checkpoint is recognised by.
-    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111
+    path = Path(os.path.abspath(os.path.expanduser(as_path(name))))  # noqa: PTH100, PTH111
     if name == "":
         raise InputError("the model's name is empty")
     if path.is_dir():

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.paths import as_path
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.inputs import Inputs, read_items, read_labels
 from fidicl_jax.predict.predictor import Predictor
@@ -54,7 +55,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def from_pretrained(cls, model: str | Path = DEFAULT_MODEL, **options: Any) -> Self:
-        """Like the constructor, but loads the model (a Hub name or a folder) at once."""
+        """Like the constructor, but loads the model (a Hub name, folder or URL) at once."""
         classifier = cls(model, **options)
         classifier._checkpoint()
         return classifier
@@ -121,14 +122,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def save(self, path: str | Path) -> None:
         """Writes one file, which holds the shots and names the model."""
         check_is_fitted(self)
-        storage.save_classifier(Path(path), self._predictor, self._class_values)
+        storage.save_classifier(as_path(path), self._predictor, self._class_values)
 
     @classmethod
     def load(
         cls, path: str | Path, *, model: str | Path | None = None, dtype: str = "auto"
     ) -> Self:
         """`model` says where the same weights are, if they have moved."""
-        saved = storage.read_classifier(Path(path))
+        saved = storage.read_classifier(as_path(path))
         settings = saved.settings
         classifier = cls(
             model or saved.model,

@@ -12,6 +12,7 @@ from safetensors.numpy import load, save
 from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.paths import reaching
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.readout import ReadoutScorer, ReadoutState
@@ -41,7 +42,8 @@ class Saved(NamedTuple):
 
 
 def classifier_file(path: Path) -> Path:
-    return path / "classifier.safetensors" if path.is_dir() else path
+    with reaching(path):
+        return path / "classifier.safetensors" if path.is_dir() else path
 
 
 def save_classifier(
@@ -55,9 +57,13 @@ def save_classifier(
 
 
 def read_classifier(path: Path) -> Saved:
-    if not classifier_file(path).is_file():
-        raise InputError(f"no saved classifier at {path}")
-    return from_bytes(classifier_file(path).read_bytes(), str(path))
+    file = classifier_file(path)
+    with reaching(path):
+        # In a bucket `is_file` alone would pass off a refusal as an absence.
+        if not (file.exists() and file.is_file()):
+            raise InputError(f"no saved classifier at {path}")
+        data = file.read_bytes()
+    return from_bytes(data, str(path))
 
 
 def to_bytes(predictor: Predictor, class_values: list[Any] | None) -> bytes:
