@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import jax
-
-from fidicl_jax.cli import gin_files, options, report, task_setup, terminal
+from fidicl_jax import hosts
+from fidicl_jax.cli import gin_files, hardware, options, report, run_setup, task_setup, terminal
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
@@ -51,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(group)
     group.add_argument("--fusion", type=options.names, help=f"one or more of {options.FUSIONS}")
     options.add_scoring(group)
+    hardware.add_arguments(parser)
     task_setup.add_arguments(parser)
 
 
@@ -68,17 +68,17 @@ def run(args: argparse.Namespace) -> None:
     }
     for fusion in fusions:
         Settings(fusion=fusion, **rules).check()
+    hardware.join(args)
+    mesh = run_setup.make_hardware(args).for_inference()
     resolve_dtype(config.dtype)
 
-    # Without the extra, a store that the user names can still be read.
-    can_build = jax.process_count() == 1 and (task_setup.has_extra() or not data.store)
     store = data.open_store(
         load_tokenizer(config.model),
         protocol.task_names,
-        build=config.build and can_build,
+        build=config.build and data.can_build(),
         skip_absent=protocol.skip_absent,
     )
-    checkpoint = open_model(config.model, config.dtype)
+    checkpoint = open_model(config.model, config.dtype, mesh)
     own = checkpoint.record.fusion
     if "auto" in fusions:
         why = "was trained for it" if own else "was not trained for fusion, which would harm it"
@@ -91,6 +91,6 @@ def run(args: argparse.Namespace) -> None:
     evaluate(
         checkpoint, learners, store, protocol, output, partial(terminal.progress, unit="results")
     )
-    if jax.process_index() == 0:
+    if hosts.is_first():
         report.print_summary([output])
         terminal.say(f"Wrote {output / 'results.csv'}. For charts: fidicl report {output}")

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import logging
 import re
 import types
 import typing
@@ -36,13 +37,17 @@ def parse(files: Sequence[str], bindings: Sequence[str]) -> None:
         if not Path(name).is_file() and not (PACKAGED / name).is_file():
             packaged = [path.relative_to(PACKAGED).as_posix() for path in PACKAGED.rglob("*.gin")]
             raise unknown("gin file", name, packaged)
+    quiet = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # gin logs an error for each place where a file is not
     try:
         gin.parse_config_files_and_bindings(files, bindings, finalize_config=False)
     except Exception as error:  # gin raises many kinds, and runs the imports in a file
         raise _explained(error) from None
+    finally:
+        logging.disable(quiet)
 
 
-def make(cls: Any, flags: argparse.Namespace) -> Any:
+def make(cls: Any, flags: argparse.Namespace | None = None) -> Any:
     """An instance from gin's bindings, with the flags that were given on top."""
     given = {name: getattr(flags, name, None) for name in inspect.signature(cls).parameters}
     try:
@@ -58,7 +63,7 @@ def _check_types(cls: type, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if not _fits(value, hints[name]):
             wanted = re.sub(r"[\w.]+\.", "", inspect.formatannotation(hints[name]))
-            wanted = wanted.replace("Sequence", "a list")
+            wanted = wanted.replace("Sequence", "a list").replace("Mapping", "a dict")
             raise InputError(f"{cls.__name__}.{name} must be {wanted}, not {quote(value)}")
 
 
@@ -66,8 +71,16 @@ def _fits(value: Any, hint: Any) -> bool:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin is Sequence:
         return isinstance(value, list | tuple) and all(_fits(one, parts[0]) for one in value)
+    if origin is Mapping:
+        return isinstance(value, dict) and all(
+            all(map(_fits, pair, parts)) for pair in value.items()
+        )
     if origin in (typing.Union, types.UnionType):
         return any(_fits(value, part) for part in parts)
+    if origin is typing.Literal:
+        return value in parts
+    if hint in (int, float):
+        return isinstance(value, int | hint) and not isinstance(value, bool)
     if hint in _classes.values() and isinstance(value, hint):
         _check_types(hint, vars(value))
     return hint is Any or isinstance(value, hint)

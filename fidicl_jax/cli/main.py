@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": "classify a small built-in example, and time FiD against concatenation",
     "predict": "classify a file from a few labelled rows",
     "tasks": "list, show and build the registered tasks",
+    "train": "meta-train a model from gin files",
     "evaluate": "run the paper's evaluation protocol",
     "report": "tabulate and chart result folders beside the paper's figures",
 }
@@ -49,10 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
         terminal.say(f"error: {error}", "red")
-        return 1
+        return _leave(1)
     except KeyboardInterrupt:
         terminal.say("interrupted")
-        return 128 + signal.SIGINT
+        return _leave(128 + signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _leave(status: int) -> int:
+    """A normal exit would wait minutes for the other processes, while they wait for this one."""
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)
+    return status

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fidicl_jax.atomic import check_writable
-from fidicl_jax.cli import options, results, terminal
+from fidicl_jax.cli import hardware, options, results, terminal
 from fidicl_jax.data.tables import ReadOptions, check_output
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.planner import MAX_SHOTS
@@ -67,6 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--separator", metavar="CHAR", help="default: found from the header")
     add("--no-quoting", action="store_true", help="read quote marks as ordinary text")
     add("--encoding", metavar="NAME", help="for text that is not Unicode or Windows-1252")
+    hardware.add_arguments(parser, hosts=False)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -110,8 +111,9 @@ def run(args: argparse.Namespace) -> None:
         )
     own_choices = queries is not None and "choices" in queries.found
 
+    mesh = hardware.Hardware(fsdp=args.fsdp, tensor=args.tensor).for_inference()
     if saved:
-        predictor = saved.restore(open_model(args.model or saved.model, args.dtype or "auto"))
+        predictor = saved.restore(open_model(args.model or saved.model, args.dtype or "auto", mesh))
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")
     else:
         if not (shots or args.choices or own_choices):
@@ -120,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
         task = Task.build(
             shots, args.choices or (), source=source, queries_have_choices=own_choices
         )
-        checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto")
+        checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto", mesh)
         track = partial(terminal.progress, total=len(shots), unit="shots")
         predictor = Predictor.fit(checkpoint, task, reader.prompt, settings, track)
     if args.save_classifier:

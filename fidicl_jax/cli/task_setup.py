@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from fidicl_jax.cli import gin_files, options, terminal
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store, key_of
@@ -70,6 +72,10 @@ class Data:
         for name in self.modules:
             _import(name)
         return tasks
+
+    def can_build(self) -> bool:
+        """Several processes never build. Without the extra, a store that is named can be read."""
+        return jax.process_count() == 1 and (has_extra() or not self.store)
 
     def open_store(
         self, tokenizer: Tokenizer, names: Sequence[str], *, build: bool, skip_absent: bool

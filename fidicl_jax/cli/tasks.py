@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from fidicl_jax.cli import gin_files, options, task_setup, terminal
+from fidicl_jax.cli import gin_files, options, run_setup, task_setup, terminal
 from fidicl_jax.cli.evaluate import Evaluation
 from fidicl_jax.data import transfer
 from fidicl_jax.errors import InputError, unknown, warn
@@ -36,7 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--rows", type=options.positive, default=3, metavar="N")
     show.add_argument("--fusion", default="fid", help="whose tokens to show (default: fid)")
     show.add_argument("--layout", help="paper or t5 (default: the checkpoint's)")
-    build.add_argument("--tasks", "--mixture", type=options.names, required=True, metavar="NAMES")
+    build.add_argument(
+        "--tasks",
+        "--mixture",
+        type=options.names,
+        metavar="NAMES",
+        help="default: all that the --gin_file run reads",
+    )
     build.add_argument("--publish", metavar="URL", help="copy the store to a folder or a bucket")
     for action, handler in ((listing, _list), (show, _show), (build, _build)):
         action.set_defaults(action=handler)
@@ -97,9 +103,15 @@ def _build(args: argparse.Namespace, data: task_setup.Data) -> None:
     if data.store and "://" in data.store:
         raise InputError("a store is built in a folder; copy it to a URL with --publish")
     data = replace(data, workers=data.workers or min(os.cpu_count() or 1, 16))
-    tokenizer = load_tokenizer(gin_files.make(Evaluation, args).model)
-    store = data.open_store(tokenizer, args.tasks, build=True, skip_absent=bool(args.skip_absent))
-    for name in args.tasks:
+    names, model, skip_absent = args.tasks, gin_files.make(Evaluation, args).model, args.skip_absent
+    if not names:
+        if not args.gin_file:
+            raise InputError("name the tasks with --tasks, or a training run with --gin_file")
+        run = run_setup.make_run(args)
+        names, skip_absent = run_setup.task_names(run), run.training.skip_absent
+        model = args.model or run.model.pretrained or run.model.tokenizer
+    store = data.open_store(load_tokenizer(model), names, build=True, skip_absent=bool(skip_absent))
+    for name in names:
         selection = store.select(name)
         receipts = [receipt for task in selection.tasks for receipt in task.splits.values()]
         rows, skipped = sum(one.rows for one in receipts), sum(one.skipped for one in receipts)
@@ -107,5 +119,5 @@ def _build(args: argparse.Namespace, data: task_setup.Data) -> None:
         if selection.absent:
             warn(f"{name} was built without {', '.join(selection.absent)}")
     if args.publish:
-        transfer.publish(store, args.tasks, args.publish)
+        transfer.publish(store, names, args.publish)
     print(f"The store is {store.root}" + (f", published to {args.publish}" if args.publish else ""))

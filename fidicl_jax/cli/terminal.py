@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -74,9 +74,12 @@ def silenced() -> Iterator[None]:
         os.close(saved)
 
 
-def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, None]:
+def progress(
+    items: Iterable[T], total: int, unit: str, describe: Callable[[T], str] | None = None
+) -> Generator[T, None, None]:
+    """`describe` gives a line for the latest item, in place of the count and rate."""
     start = shown = latest = time.monotonic()
-    done = 0
+    done, about = 0, ""
 
     def rate() -> float:
         return done / max(latest - start, 1e-9)
@@ -85,7 +88,8 @@ def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, No
         if not done:
             return f"0 of {total:,} {unit}"
         left = timedelta(seconds=round((total - done) / rate()))
-        return f"{done:,} of {total:,} {unit}, {rate():,.1f} a second, {left} left"
+        count = f"{done:,} of {total:,} {unit}, {rate():,.1f} a second"
+        return f"{about or count}, {left} left"
 
     live = Live(
         console=_errors, get_renderable=line, transient=True, redirect_stdout=sys.stdout.isatty()
@@ -101,7 +105,7 @@ def progress(items: Iterable[T], total: int, unit: str) -> Generator[T, None, No
             elif not _errors.is_terminal and arrived - shown > _LOG_SECONDS:
                 say(line())
                 shown = arrived
-            done, latest = done + 1, arrived
+            done, latest, about = done + 1, arrived, describe(item) if describe else ""
             yield item
     finally:
         live.stop()

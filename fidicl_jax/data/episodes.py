@@ -1,19 +1,19 @@
 """Draws episodes from a token store, each a pure function of (seed, step, slot)."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from fidicl_jax.data.examples import Answer, Episode, Example
 from fidicl_jax.data.perturbations import arbitrary_words, symbol_tune
-from fidicl_jax.data.store import Selection, Store, StoredTask
+from fidicl_jax.data.store import Store, StoredTask, key_of
 from fidicl_jax.data.token_file import TokenFile
 from fidicl_jax.errors import InputError, unknown
 
-RATES = ("mixture", "uniform", "capped-size")
+RATES = ("mixture", "uniform", "size", "capped-size")
 
 
 def capped_size(rows: int) -> float:
@@ -21,54 +21,89 @@ def capped_size(rows: int) -> float:
     return min(2 * rows, 64_000)
 
 
-def _rates(selection: Selection, rule: str | Mapping[str, float]) -> list[float]:
-    names = [task.name for task in selection.tasks]
+def _rate(task: StoredTask, own: float, rule: str | Mapping[str, float]) -> float:
     if not isinstance(rule, str):
-        if strangers := rule.keys() - set(names):
-            raise unknown("task", min(strangers), names)
-        return [rule.get(name, 0.0) for name in names]
-    if rule == "capped-size":
-        return [capped_size(task.splits["train"].source_rows) for task in selection.tasks]
+        return rule.get(task.name, 0.0)
     if rule not in RATES:
         raise unknown("rate rule", rule, RATES)
-    return [1.0] * len(names) if rule == "uniform" else selection.rates
+    if (train := task.splits.get("train")) is None:
+        return 1.0  # so that it is refused by name
+    sizes = {"size": train.rows, "capped-size": capped_size(train.source_rows)}
+    return ({"mixture": own, "uniform": 1.0} | sizes)[rule]
+
+
+def _shares(weights: Sequence[float], what: str) -> Float[np.ndarray, " weights"]:
+    values = np.array(weights, float)
+    if not (values >= 0).all() or not 0 < values.sum() < np.inf:
+        raise InputError(f"the rates of {what} must be zero or more, and not all zero")
+    return values / values.sum()
 
 
 class Sampler:
-    """`rates` is one of RATES, or a rate for each task. There is no state to checkpoint."""
+    """Draws from a mixture, or from several by their shares. There is no state to checkpoint.
+
+    `rates` weighs a mixture's tasks: one of RATES, or a rate for each task.
+    """
 
     def __init__(
         self,
         store: Store,
-        mixture: str,
+        mixture: str | Mapping[str, float],
         *,
         shots: int,
         queries: int,
         seed: int,
         rates: str | Mapping[str, float] = "mixture",
+        exclude: Collection[str] = (),
     ) -> None:
-        selection = store.select(mixture)
-        self.store, self.tasks = store, selection.tasks
-        self.shots, self.queries, self.seed = shots, queries, seed
-        self._file = cache(lambda index: store.open(self.tasks[index], "train"))
-        for task in self.tasks:
-            if "train" not in task.splits or task.splits["train"].rows < shots + queries:
-                raise self._too_few(task)
-        weights = np.array(_rates(selection, rates), float)
-        if not (weights >= 0).all() or not 0 < weights.sum() < np.inf:
-            raise InputError(f"the rates of {mixture} must be zero or more, and not all zero")
-        self._edges = np.cumsum(weights / weights.sum())
+        self.store, self.shots, self.queries, self.seed = store, shots, queries, seed
+        mixtures = {mixture: 1.0} if isinstance(mixture, str) else mixture
+        selections = {name: store.select(name) for name in mixtures}
+        self.absent = {name: why for one in selections.values() for name, why in one.absent.items()}
+        known = {task.name for one in selections.values() for task in one.tasks}
+        if strangers := {*exclude, *(() if isinstance(rates, str) else rates)} - known:
+            raise unknown("task", min(strangers), known)
+
+        self.tasks: list[StoredTask] = []
+        self.chances: list[float] = []
+        for name, share in zip(
+            mixtures, _shares([*mixtures.values()], "the mixtures"), strict=True
+        ):
+            tasks, own, _ = selections[name]
+            weights = [
+                0.0 if task.name in exclude else _rate(task, rate, rates)
+                for task, rate in zip(tasks, own, strict=True)
+            ]
+            for task, chance in zip(tasks, share * _shares(weights, name), strict=True):
+                if chance:
+                    self.tasks.append(task)
+                    self.chances.append(float(chance))
+        self._edges = np.cumsum(self.chances)
+        # Opening every file now finds a damaged or short one before the run, not hours into it.
+        self._files = [store.open(task, "train") for task in self.tasks]
+        if short := [
+            task.name
+            for task, file in zip(self.tasks, self._files, strict=True)
+            if len(list(islice(distinct(file), shots + queries))) < shots + queries
+        ]:
+            raise self._too_few(short)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all in the store that decides the episodes."""
+        pairs = zip(self.tasks, self.chances, strict=True)
+        return key_of([[t.splits["train"].sha256, t.symbols, f"{p:.9g}"] for t, p in pairs])
 
     def episode(self, step: int, slot: int = 0) -> Episode:
         rng = np.random.default_rng([self.seed, step, slot])
         index = int(self._edges.searchsorted(rng.random() * self._edges[-1], "right"))
-        task, file, count = self.tasks[index], self._file(index), self.shots + self.queries
+        task, file, count = self.tasks[index], self._files[index], self.shots + self.queries
         order = (
             self._half_one_label(file, rng) if task.symbols else _shuffled(len(file), count, rng)
         )
         examples = list(islice(distinct(map(file.__getitem__, order)), count))
         if len(examples) < count:
-            raise self._too_few(task)
+            raise self._too_few([task.name])
         if not task.symbols:
             return Episode(task.name, examples[: self.shots], examples[self.shots :])
         halves = examples[: self.shots], examples[self.shots :]
@@ -89,10 +124,11 @@ class Sampler:
     def _words(self) -> list[Answer]:
         return arbitrary_words(self.store.tokenizer)
 
-    def _too_few(self, task: StoredTask) -> InputError:
+    def _too_few(self, names: Sequence[str]) -> InputError:
+        more = f" (as do {', '.join(names[1:])})" if names[1:] else ""
         return InputError(
-            f"{task.name} has fewer than {self.shots + self.queries} different training rows; "
-            "use fewer shots or queries, or leave it out"
+            f"{names[0]} has fewer than {self.shots + self.queries} different training rows{more}; "
+            "use fewer shots or queries, or leave it out with Episodes.exclude"
         )
 
 

@@ -6,11 +6,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from fidicl_jax import hosts
 from fidicl_jax.data.store import Store, StoredTask, key_of
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.protocol import Protocol
@@ -56,23 +54,11 @@ def evaluate(
     plan = Plan(store, protocol, list(learners))
     for note in plan.notes:
         warn(note)
-    first = jax.process_index() == 0
-    book = (
-        _Book(ResultFolder(output), _describe(checkpoint, plan, list(learners))) if first else None
-    )
-    # The last flag carries a refusal to the other processes, which would otherwise wait for ever.
-    flags, refusal = np.zeros(len(plan.cells) + 1, np.int32), None
-    try:
-        if book:
-            done = book.settle()
-            flags[:-1] = [cell in done for _, cell in plan.cells]
-    except (InputError, OSError) as error:
-        flags[-1], refusal = 1, error
-    flags = multihost_utils.broadcast_one_to_all(flags) if jax.process_count() > 1 else flags
-    if flags[-1]:
-        raise refusal or InputError(f"the first process cannot use {output}")
-
-    waiting = [pair for pair, done in zip(plan.cells, flags, strict=False) if not done]
+    book = None
+    if hosts.is_first():
+        book = _Book(ResultFolder(output), _describe(checkpoint, plan, list(learners)))
+    done = {Cell(*cell) for cell in hosts.from_first(lambda: list(book.settle()) if book else [])}
+    waiting = [(task, cell) for task, cell in plan.cells if cell not in done]
     try:
         for task, result in track(Runner(plan, learners).run(waiting), len(waiting)):
             if book:
@@ -84,7 +70,7 @@ def evaluate(
         warn(book.cut_note)
 
 
-def _data_hash(task: StoredTask) -> str:
+def data_hash(task: StoredTask) -> str:
     return key_of([one.sha256 for one in task.splits.values()], task.support_sets)
 
 
@@ -95,10 +81,10 @@ def _describe(checkpoint: Checkpoint, plan: Plan, fusions: list[str]) -> Run:
         templates.setdefault(task.dataset, [])
         if task.support_sets != {}:
             templates[task.dataset].append(task.template)
-    hashes = {task.name: _data_hash(task) for task in plan.tasks}
+    hashes = {task.name: data_hash(task) for task in plan.tasks}
     for task, cell in plan.cells:
         if cell.perturbation == OTHER_TASK:
-            hashes[f"the {OTHER_TASK} shots of {task.name}"] = _data_hash(plan.donor(task))
+            hashes[f"the {OTHER_TASK} shots of {task.name}"] = data_hash(plan.donor(task))
     installed = {one.name.lower(): one.version for one in metadata.distributions() if one.name}
     return Run(
         model=checkpoint.name,

@@ -1,79 +1,161 @@
-"""Episodes as one batch, scored with nothing cached, so that gradients reach the shots."""
+"""Episodes as one batch, scored with nothing cached, so that gradients reach the shots.
+
+Both sides are packed, whatever episode they come from: segments into the encoder's rows, and
+targets end to end as the decoder's nodes. A mask says which tokens each node reads. So a batch's
+shape is just its rows and nodes, and it splits over more devices than it has episodes.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from fidicl_jax.data.examples import Episode
+from fidicl_jax.data.examples import Answer, Episode, Ids
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion import core
-from fidicl_jax.fusion.core import NONE, AnyArray, Rows
+from fidicl_jax.fusion.core import NONE, AnyArray, Nodes, Rows
 from fidicl_jax.fusion.layout import Arrangement, Layout
 from fidicl_jax.fusion.methods import Method
-from fidicl_jax.fusion.packing import Packer, Queries, bucket, padded, shot_numbers, stack_queries
-from fidicl_jax.fusion.trie import build_tries
-from fidicl_jax.model.t5 import T5
+from fidicl_jax.fusion.packing import Packer
+from fidicl_jax.model import attention, sharding
+from fidicl_jax.model.dropout import Dropout
+from fidicl_jax.model.t5 import T5, Attention, States
+from fidicl_jax.model.tokenizer import PAD
+
+# Each block of nodes reads all the keys and adds to all their gradients, so small ones are slow.
+NODE_BLOCK = 256
+
+
+class LaidOut(NamedTuple):
+    """One episode as token sequences."""
+
+    groups: list[Sequence[Ids]]  # the segments that all queries read, then each query's own
+    labels: list[Answer]
+    weight: float = 1.0  # of each label token in the loss
+    first: int = 0  # its tokens and then its nodes are numbered from here, within the update
+
+    @property
+    def segments(self) -> list[Ids]:
+        return [segment for group in self.groups for segment in group]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.segments))
+
+    @property
+    def nodes(self) -> int:
+        return sum(map(len, self.labels))
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+    nodes: int
 
 
 class Batch(NamedTuple):
     rows: Rows
-    support_tokens: Int[AnyArray, "episodes tokens"]  # no columns if the method caches nothing
-    support_shot: Int[AnyArray, "episodes tokens"]
-    queries: Queries  # with leading axes [episodes, queries]
-    weights: Float[AnyArray, "episodes queries targets"]
+    token_group: Int[AnyArray, "rows length"]
+    token_number: Int[AnyArray, "rows length"]
+    nodes: Nodes
+    node_groups: Int[AnyArray, "nodes 2"]  # that it reads: its episode's shots, and its query
+    node_number: Int[AnyArray, " nodes"]
+    targets: Int[AnyArray, " nodes"]
+    weights: Float[AnyArray, " nodes"]
 
 
-def build_batch(episodes: Sequence[Episode], method: Method, layout: Layout) -> Batch:
-    """A batch of the queries' targets, weighted so that the loss is their mean over tokens."""
+def lay_out(
+    episodes: Sequence[Episode], method: Method, layout: Layout, loss_group: int | None = None
+) -> list[LaidOut]:
+    """The loss is a mean over all label tokens, or a sum of means over `loss_group` episodes."""
     if method.pass_per_shot and any(len(episode.supports) != 1 for episode in episodes):
         raise InputError(f"{method.name} has a pass for each shot, so its episodes have one shot")
-    arrangements = [Arrangement(method, layout, episode.supports) for episode in episodes]
-    sets = [[shot for shots in one.cached for shot in shots] for one in arrangements]
-    passes = [
-        [arrangement.passes(query, [query.target])[0] for query in episode.queries]
-        for arrangement, episode in zip(arrangements, episodes, strict=True)
-    ]
-    groups = [*sets, *(one.segments for of_episode in passes for one in of_episode)]
-    packer = Packer([segment for group in groups for segment in group])
-    length, taken = bucket(packer.longest, 32), []
-    while packer.longest:
-        taken.append(packer.take(1, length))
-    tokens = packer.tokens(groups)
-    support, own = tokens[: len(sets)], iter(tokens[len(sets) :])
+    laid: list[LaidOut] = []
+    first = 0
+    for episode in episodes:
+        arrangement = Arrangement(method, layout, episode.supports)
+        shots = [shot for cached in arrangement.cached for shot in cached]
+        passes = [arrangement.passes(query, [query.target])[0] for query in episode.queries]
+        groups = [shots, *(one.segments for one in passes)]
+        laid.append(LaidOut(groups, [one.labels[0] for one in passes], first=first))
+        first += laid[-1].tokens + laid[-1].nodes
+    size = loss_group or len(laid)
+    counts = [sum(one.nodes for one in laid[at : at + size]) for at in range(0, len(laid), size)]
+    return [one._replace(weight=1 / counts[slot // size]) for slot, one in enumerate(laid)]
 
-    width = bucket(max(map(len, support)), 32) if any(sets) else 0
-    count = max(map(len, passes))
-    own_width = bucket(max(map(len, tokens[len(sets) :])), 32)
-    nodes = bucket(max(len(one.labels[0]) for of_episode in passes for one in of_episode), 4)
-    queries, real = [], []
-    for of_episode in passes:
-        tries = [build_tries(one.labels, nodes)[0] for one in of_episode]
-        queries.append(stack_queries([next(own) for _ in tries], tries, count, own_width, nodes))
-        real.append(padded([trie.target for trie in tries], *queries[-1].targets.id.shape) != NONE)
+
+def build_batch(episodes: Sequence[LaidOut], shape: Shape) -> Batch:
+    packer = Packer([segment for episode in episodes for segment in episode.segments])
+    rows = packer.take(shape.rows, shape.length)
+    if packer.longest or sum(episode.nodes for episode in episodes) > shape.nodes:
+        raise ValueError(f"the episodes do not fit {shape}")
+    places = iter(packer.tokens([group for episode in episodes for group in episode.groups]))
+    group, number = np.full((2, rows.ids.size), NONE, np.int32)
+    nodes, weights = [], []
+    for episode in episodes:
+        count = episode.first
+        for offset in range(len(episode.groups)):
+            at = next(places)
+            group[at], number[at] = episode.first + offset, count + np.arange(len(at))
+            count += len(at)
+        for offset, labels in enumerate(episode.labels, 1):
+            for depth, target in enumerate(labels):
+                token, parent = (labels[depth - 1], len(nodes) - 1) if depth else (PAD, NONE)
+                reads = episode.first, episode.first + offset
+                nodes.append((token, parent, depth, *reads, count + depth, target))
+            count += len(labels)
+        weights += [episode.weight] * episode.nodes
+    spare = shape.nodes - len(nodes)
+    table = np.array(nodes + [(PAD, NONE, 0, NONE, NONE, NONE, PAD)] * spare, np.int32)
     return Batch(
-        jax.tree.map(lambda *parts: np.concatenate(parts), *taken),
-        padded(support, len(sets), width),
-        padded([shot_numbers(shots) for shots in sets], len(sets), width),
-        jax.tree.map(lambda *parts: np.stack(parts), *queries),
-        (np.stack(real) / np.sum(real)).astype(np.float32),
+        rows,
+        group.reshape(rows.ids.shape),
+        number.reshape(rows.ids.shape),
+        Nodes(*table.T[:3]),
+        table[:, 3:5],
+        table[:, 5],
+        table[:, 6],
+        np.array(weights + [0.0] * spare, np.float32),
     )
 
 
-def batch_log_probs(model: T5, batch: Batch) -> Float[Array, "episodes queries targets"]:
-    states = core.encode(model, batch.rows)
+def batch_log_probs(
+    model: T5, batch: Batch, key: Array | None = None, *, remat: bool = False
+) -> Float[Array, " nodes"]:
+    """Of each node's target. With a `key`, under the model's dropout."""
+    on_tokens, on_nodes = (
+        Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
+        for numbers in (batch.token_number, batch.node_number)
+    )
+    encoded = core.encode(model, batch.rows, on_tokens, remat=remat)
+    states = sharding.constrain(encoded.reshape(-1, encoded.shape[-1]), "batch")
+    groups, node_groups = batch.token_group.reshape(-1), sharding.constrain(batch.node_groups)
 
-    def score_episode(tokens: Array, shot: Array, queries: Queries) -> Array:
-        memory = core.project(model, core.gather(states, tokens), shot) if len(shot) else None
-        own = core.gather(states, queries.tokens)
-        hidden = core.decode(model, memory, own, queries.tokens != NONE, queries.nodes)
-        return core.target_log_probs(model, hidden, queries.targets)
+    def bias(block: Int[Array, " block"]) -> Float[Array, "1 block tokens"]:
+        shots, own = jnp.asarray(node_groups)[block].T
+        return attention.mask((groups == shots[:, None]) | (groups == own[:, None]))[None]
 
-    return jax.vmap(score_episode)(batch.support_tokens, batch.support_shot, batch.queries)
+    def cross(block: Attention, _: None, x: States, dropout: Dropout) -> States:
+        # Every token is projected once, for all its readers. Doing so here, and not ahead in a
+        # `Memory`, holds one layer's keys and values at a time under rematerialisation.
+        source = attention.projected(block.keys_values(states), bias)
+        # The nodes go to the devices that hold the tokens, which are many times more.
+        everywhere = source._replace(
+            match=lambda q: source.match(sharding.constrain(q, None, "heads"))
+        )
+        return block(x, dropout.over(everywhere, on_tokens.flat()), least_block=NODE_BLOCK)
+
+    hidden = core.decode_nodes(model, batch.nodes, cross, dropout=on_nodes, remat=remat)
+    logits = sharding.constrain(model.logits(hidden), "batch", "vocab")
+    gold = jnp.where(jnp.arange(logits.shape[1]) == batch.targets[:, None], logits, 0).sum(1)
+    return gold - jax.nn.logsumexp(logits, 1)
 
 
-def batch_loss(model: T5, batch: Batch) -> Float[Array, ""]:
-    return -(batch_log_probs(model, batch) * batch.weights).sum()
+def batch_loss(
+    model: T5, batch: Batch, key: Array | None = None, *, remat: bool = False
+) -> Float[Array, ""]:
+    return -(batch_log_probs(model, batch, key, remat=remat) * batch.weights).sum()

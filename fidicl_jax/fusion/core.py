@@ -1,5 +1,7 @@
 """The three pure, differentiable functions behind scoring and training, and their arrays."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from fidicl_jax.model import attention
 from fidicl_jax.model.attention import KeysValues
-from fidicl_jax.model.t5 import T5, Layer, States
+from fidicl_jax.model.dropout import NO_DROPOUT, Dropout
+from fidicl_jax.model.t5 import T5, Attention, Layer, States
 
 # The planner fills these types with NumPy arrays, and compiled functions see JAX's. Static
 # checkers can follow only one of the two.
@@ -50,25 +53,28 @@ class Memory(NamedTuple):
     shot: Int[AnyArray, " tokens"]
 
 
-def encode(model: T5, rows: Rows) -> Float[Array, "rows length embed"]:
+def encode(
+    model: T5, rows: Rows, dropout: Dropout = NO_DROPOUT, *, remat: bool = False
+) -> Float[Array, "rows length embed"]:
     length = rows.ids.shape[1]
     columns = jnp.arange(length)
     # One block's bias is built once, outside the layers. A longer row's would not fit.
     whole = attention.block_size(length, length) == length
     shared = model.encoder.position_bias(columns, columns) if whole else None
 
-    def encode_row(ids: Int[Array, " length"], segment: Int[Array, " length"]) -> States:
+    def encode_row(
+        ids: Int[Array, " length"], segment: Int[Array, " length"], dropout: Dropout
+    ) -> States:
         def bias(block: Int[Array, " block"]) -> Float[Array, "heads block length"]:
             position = model.encoder.position_bias(block, columns) if shared is None else shared
             return position + attention.mask(segment[block, None] == segment)
 
-        def layer_fn(layer: Layer, x: States, _: None) -> States:
-            x += layer.attend_to_self(x, bias)
-            return x + layer.feed_forward(x)
+        def layer_fn(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
+            return layer(x, bias, dropout)
 
-        return model.encoder(layer_fn, model.embed(ids))
+        return model.encoder(layer_fn, model.embed(ids), dropout, remat=remat)
 
-    return jax.vmap(encode_row)(*rows)
+    return jax.vmap(encode_row)(*rows, dropout)
 
 
 def gather(
@@ -99,29 +105,41 @@ def decode(
     """
 
     def decode_query(own: States, real: Array, nodes: Nodes, shot_bias: Array | None) -> States:
-        depth, ancestors = nodes.depth, _ancestors(nodes.parent)
         own_bias = attention.mask(real)[None, None]
         if memory is not None:
             lift = 0.0 if shot_bias is None else shot_bias[memory.shot]
             memory_bias = jnp.where(memory.shot == NONE, attention.MASKED, lift)[None, None]
 
-        def self_bias(block: Int[Array, " block"]) -> Float[Array, "heads block nodes"]:
-            position = model.decoder.position_bias(depth[block], depth)
-            return position + attention.mask(ancestors[block])
-
-        def layer_fn(layer: Layer, x: States, cached: KeysValues | None) -> States:
-            x += layer.attend_to_self(x, self_bias)
-            cross = layer.cross_attention
-            sources = [cross.source(own, lambda _: own_bias, readers=len(x))]
+        def cross(block: Attention, cached: KeysValues | None, x: States, _: Dropout) -> States:
+            sources = [block.source(own, lambda _: own_bias, readers=len(x))]
             if cached is not None:
                 sources.append(attention.projected(cached, lambda _: memory_bias))
-            x += cross(cross.norm(x), *sources)
-            return x + layer.feed_forward(x)
+            return block(x, *sources)
 
-        cache = None if memory is None else memory.pairs
-        return model.decoder(layer_fn, model.embed(nodes.id), cache)
+        return decode_nodes(model, nodes, cross, None if memory is None else memory.pairs)
 
     return jax.vmap(decode_query)(states.astype(model.dtype), real, nodes, shot_bias)
+
+
+def decode_nodes(
+    model: T5,
+    nodes: Nodes,
+    cross: Callable[[Attention, Any, States, Dropout], States],
+    per_layer: Any = None,
+    dropout: Dropout = NO_DROPOUT,
+    *,
+    remat: bool = False,
+) -> Float[Array, "nodes embed"]:
+    """Decodes one or more tries, laid end to end. `cross` gets its layer's part of `per_layer`."""
+    depth, ancestors = nodes.depth, _ancestors(nodes.parent)
+
+    def bias(block: Int[Array, " block"]) -> Float[Array, "heads block nodes"]:
+        return model.decoder.position_bias(depth[block], depth) + attention.mask(ancestors[block])
+
+    def layer_fn(layer: Layer, x: States, dropout: Dropout, extra: Any) -> States:
+        return layer(x, bias, dropout, partial(cross, layer.cross_attention, extra))
+
+    return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer, remat=remat)
 
 
 def target_log_probs(

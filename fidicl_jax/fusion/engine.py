@@ -72,10 +72,15 @@ class Engine:
     """A model on a mesh. It holds no support set: a `Memory` is a value that callers pass in."""
 
     def __init__(self, model: T5, mesh: Mesh | None = None, planner: Planner | None = None) -> None:
-        self.mesh = sharding.make_mesh() if mesh is None else mesh
+        """Without `mesh`, the model stays on the one that it was loaded onto."""
+        self.mesh = (
+            mesh
+            or getattr(model.embedding.get_value().sharding, "mesh", None)
+            or sharding.make_mesh()
+        )
         self.planner = planner or Planner.for_mesh(model.config, self.mesh)
-        self._everywhere = sharding.replicated(self.mesh)
-        self.model: T5 = jax.device_put(model, self._everywhere)
+        self._everywhere = sharding.along(self.mesh)
+        self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
 
     def encode(self, groups: Sequence[Sequence[Ids]]) -> Encoded:
         """Encodes every segment of every group alone."""
@@ -127,4 +132,6 @@ class Engine:
         return outcomes
 
     def _split(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, sharding.by_row(self.mesh))
+        return jax.tree.map(
+            partial(sharding.upload, where=sharding.along(self.mesh, "batch")), arrays
+        )

@@ -1,7 +1,7 @@
 """Turns ragged token sequences into the padded arrays that the core functions take."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,22 @@ def padded(
     return table
 
 
+def _fill_row(waiting: list[tuple[int, int]], length: int) -> Iterator[tuple[int, int]]:
+    """Takes the longest that fits from sorted (size, index) pairs, until none does."""
+    while fitting := bisect.bisect_left(waiting, (length + 1,)):
+        size, index = waiting.pop(fitting - 1)
+        length -= size
+        yield size, index
+
+
+def rows_needed(sizes: Sequence[int], length: int) -> int:
+    """For a `Packer` of segments of these sizes, none of which is over `length`."""
+    waiting, rows = sorted((size, 0) for size in sizes), 0
+    while list(_fill_row(waiting, length)):
+        rows += 1
+    return rows
+
+
 class Packer:
     """Deals segments into rows, longest first, and remembers where each token went."""
 
@@ -49,8 +65,7 @@ class Packer:
         )
         for ids, segment in zip(*rows, strict=True):
             used = 0
-            while fitting := bisect.bisect_left(self._waiting, (length - used + 1,)):
-                size, index = self._waiting.pop(fitting - 1)
+            for size, index in _fill_row(self._waiting, length):
                 ids[used : used + size] = self._segments[index]
                 segment[used : used + size] = index
                 self._starts[index] = self.packed_tokens + used

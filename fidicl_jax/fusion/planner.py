@@ -14,6 +14,7 @@ from fidicl_jax.fusion.core import Rows
 from fidicl_jax.fusion.layout import Arrangement, Pass
 from fidicl_jax.fusion.packing import Packer, Queries, bucket, stack_queries
 from fidicl_jax.fusion.trie import Trie, build_tries
+from fidicl_jax.model import runtime, sharding
 from fidicl_jax.model.attention import block_size
 from fidicl_jax.model.config import T5Config
 
@@ -42,16 +43,17 @@ class DecoderBatch(NamedTuple):
 @dataclass(frozen=True)
 class Planner:
     config: T5Config
-    devices: int
+    devices: int  # that a batch is split over
     batch_bytes: int  # of activations, on each device
     device_bytes: int
 
     @classmethod
     def for_mesh(cls, config: T5Config, mesh: Mesh) -> "Planner":
-        if stats := mesh.local_devices[0].memory_stats():
-            return cls(config, mesh.size, stats["bytes_limit"] // 16, stats["bytes_limit"])
+        shards = sharding.batch_shards(mesh)
+        if limit := runtime.accelerator_bytes(mesh.local_devices[0]):
+            return cls(config, shards, limit // 16, limit)
         batch_bytes = _CPU_TOKENS * _token_bytes(config, _LENGTH_STEP)
-        return cls(config, mesh.size, batch_bytes, psutil.virtual_memory().total)
+        return cls(config, shards, batch_bytes, psutil.virtual_memory().total)
 
     def check(self, arrangement: Arrangement, itemsize: int) -> None:
         """Refuses shots that this method cannot hold, before anything is allocated for them."""

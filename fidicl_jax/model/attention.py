@@ -36,6 +36,7 @@ class Source(NamedTuple):
     match: Callable[[Heads], Logits]
     read: Callable[[Logits], Heads]
     bias: Bias
+    drop: Callable[[Logits, Int[Array, " positions"]], Logits] = lambda weights, _: weights
 
 
 def product(spec: str, x: Array, weights: Array) -> Array:
@@ -89,7 +90,7 @@ def block_size(positions: int, keys: int) -> int:
     return min(positions, max(16, BLOCK_LOGITS // keys))
 
 
-def attend(queries: Heads, sources: Sequence[Source]) -> Heads:
+def attend(queries: Heads, sources: Sequence[Source], least_block: int = 1) -> Heads:
     """One softmax over all the sources' keys, with no 1/sqrt(d), in blocks of positions."""
 
     def attend_block(block: Heads, positions: Int[Array, " positions"]) -> Heads:
@@ -97,12 +98,15 @@ def attend(queries: Heads, sources: Sequence[Source]) -> Heads:
         peak = jnp.stack([part.max(-1, keepdims=True) for part in logits]).max(0)
         weights = [jnp.exp(part - jax.lax.stop_gradient(peak)) for part in logits]
         total = jnp.stack([part.sum(-1) for part in weights]).sum(0)
-        reads = [source.read(part) for source, part in zip(sources, weights, strict=True)]
+        reads = [
+            source.read(source.drop(part, positions))
+            for source, part in zip(sources, weights, strict=True)
+        ]
         return jnp.stack(reads).sum(0) / total.T[:, :, None]
 
     count = len(queries)
-    size = block_size(count, sum(source.size for source in sources))
-    if size == count:
+    size = max(least_block, block_size(count, sum(source.size for source in sources)))
+    if size >= count:
         return attend_block(queries, jnp.arange(count))
     # The last block repeats the last position, to keep one shape.
     blocks = jnp.arange(math.ceil(count / size) * size).clip(max=count - 1).reshape(-1, size)

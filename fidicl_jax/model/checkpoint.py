@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from fidicl_jax import hosts
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.model import runtime, sharding, weights
 from fidicl_jax.model.files import CONFIG, locate
@@ -72,7 +74,11 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 
 def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
     """Writes a folder that transformers loads. It may be new, empty or an earlier export."""
-    folder = as_path(folder)
+    tensors = weights.unstack(checkpoint.model)  # every process takes part in gathering them
+    hosts.from_first(lambda: _write(checkpoint, tensors, as_path(folder)))
+
+
+def _write(checkpoint: Checkpoint, tensors: dict[str, np.ndarray], folder: Path) -> None:
     remote = is_remote(folder)
     try:
         if remote:
@@ -82,7 +88,7 @@ def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
         if others := present - _EXPORTED if RECORD in present else present:
             raise InputError(f"exporting to {folder} would delete {quote(min(others))}")
         with _uploading(folder) if remote else _replacing(folder.resolve()) as new:
-            save_file(weights.unstack(checkpoint.model), new / SAFETENSORS, {"format": "pt"})
+            save_file(tensors, new / SAFETENSORS, {"format": "pt"})
             write_config(checkpoint.model.config, new)
             checkpoint.tokenizer.save(new)
             checkpoint.record.save(new)

@@ -1,13 +1,20 @@
-"""Choices that depend on the machine: the float type, and where compiled programs are kept."""
+"""Choices that depend on the machine: the float type, the mesh, and the cache of programs."""
 
 import os
+import timeit
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import platformdirs
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.model import sharding
+from fidicl_jax.model.attention import product
+from fidicl_jax.model.t5 import T5
 
 DTYPES = ("auto", "float32", "bfloat16")
 
@@ -33,6 +40,31 @@ def has_fast_bfloat16(device: jax.Device, cpu_info: Path = Path("/proc/cpuinfo")
     words = set(cpu_info.read_text().split()) if cpu_info.exists() else set()
     # Intel's AVX-512 bfloat16 instructions have no more throughput than its float32 ones.
     return "amx_bf16" in words or {"avx512_bf16", "AuthenticAMD"} <= words
+
+
+def accelerator_bytes(device: jax.Device) -> int | None:
+    """The memory that JAX may use on a GPU or a TPU."""
+    return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def mesh_for(model: T5, dtype: DTypeLike) -> Mesh:
+    """For inference, which is fastest with whole weights on each device."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(model)) * jnp.dtype(dtype).itemsize
+    limit = accelerator_bytes(jax.local_devices()[0])
+    if limit is None or size <= limit // 2:
+        return sharding.make_mesh()
+    return sharding.make_mesh(fsdp=sharding.widest_fsdp(model.config, jax.device_count()))
+
+
+def matmul_ceiling(dtype: DTypeLike) -> float:
+    """FLOP/s of one device on a large square product, as the model computes it."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    square = jnp.ones((size, size), dtype, device=jax.local_devices()[0])
+    multiply = jax.jit(partial(product, "ij,jk->ik"))
+    seconds = timeit.repeat(
+        lambda: multiply(square, square).block_until_ready(), number=1, repeat=8
+    )
+    return 2 * size**3 / min(seconds)
 
 
 def keep_compiled_programs() -> None:

@@ -1,21 +1,110 @@
-"""Where arrays live: rows and queries are split over the devices, and the rest is on each."""
+"""Where arrays live: one table from logical axes to a mesh of data, FSDP and tensor axes."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
+from jax import Array
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-DATA = "data"
+from fidicl_jax.errors import InputError
+from fidicl_jax.model.config import T5Config
+
+T = TypeVar("T")
+
+DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+# Axes that are not named here are whole on every device.
+RULES: dict[str | None, str | tuple[str, ...]] = {
+    "batch": (DATA, FSDP),  # rows, queries, and the decoder's nodes in training
+    "embed": FSDP,
+    "heads": TENSOR,
+    "mlp": TENSOR,
+    "vocab": TENSOR,
+}
 
 
-def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
-    return Mesh(np.array(jax.devices() if devices is None else devices), (DATA,))
+def make_mesh(
+    devices: Sequence[jax.Device] | None = None, *, fsdp: int = 1, tensor: int = 1
+) -> Mesh:
+    """The data axis takes the devices that are left."""
+    devices = jax.devices() if devices is None else devices
+    if min(fsdp, tensor) < 1 or len(devices) % (fsdp * tensor):
+        raise InputError(
+            f"fsdp={fsdp} and tensor={tensor} do not fit {len(devices)} device(s); "
+            "their product must divide that count"
+        )
+    shape = (len(devices) // (fsdp * tensor), fsdp, tensor)
+    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, (DATA, FSDP, TENSOR))
 
 
-def replicated(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec())
+def widest_fsdp(config: T5Config, devices: int) -> int:
+    return math.gcd(config.d_model, devices)
 
 
-def by_row(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(DATA))
+def check_divides(config: T5Config, mesh: Mesh) -> None:
+    for axis, sizes in (
+        (FSDP, {"d_model": config.d_model}),
+        (TENSOR, {name: getattr(config, name) for name in ("num_heads", "d_ff", "vocab_size")}),
+    ):
+        if uneven := [name for name, size in sizes.items() if size % mesh.shape[axis]]:
+            common = math.gcd(mesh.size, *sizes.values())
+            fitting = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+            raise InputError(
+                f"{axis}={mesh.shape[axis]} does not divide the model's {uneven[0]} of "
+                f"{sizes[uneven[0]]}; on these devices {axis} can be {fitting}"
+            )
+
+
+def batch_shards(mesh: Mesh) -> int:
+    """What a batch axis must be a multiple of."""
+    return mesh.shape[DATA] * mesh.shape[FSDP]
+
+
+def along(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    """For an array whose leading axes have these logical names. With none, it is replicated."""
+    return NamedSharding(mesh, PartitionSpec(*map(RULES.get, axes)))
+
+
+def of_model(model: T, mesh: Mesh) -> T:
+    return _map_params(lambda _, axes: along(mesh, *axes), model)
+
+
+def constrain(x: Array, *axes: str | None) -> Array:
+    """Pins a traced value to the mesh that it came from."""
+    mesh: Any = jax.typeof(x).sharding.mesh
+    return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, along(mesh, *axes))
+
+
+def gathered(module: T) -> T:
+    """Weights with their FSDP shards joined. Left to itself, XLA may move activations instead."""
+
+    def gather(value: Array, axes: Sequence[str]) -> Array:
+        # One layer of a stack keeps the stack's names.
+        return constrain(value, *(None if a == "embed" else a for a in axes[-value.ndim :]))
+
+    return _map_params(gather, module)
+
+
+def upload(value: np.ndarray, where: NamedSharding) -> Array:
+    """Every host has all of `value` and sends its own slices. `device_put` would compare them."""
+    return jax.make_array_from_callback(value.shape, where, value.__getitem__)
+
+
+def download(value: Array) -> np.ndarray:
+    """The whole array. If it spans hosts, all of them must ask."""
+    if value.is_fully_addressable:
+        return np.asarray(value)
+    return multihost_utils.process_allgather(value, tiled=True)
+
+
+def _map_params(change: Any, module: T) -> T:
+    return jax.tree.map(
+        lambda param: jax.tree.map(lambda value: change(value, param.axes), param),
+        module,
+        is_leaf=lambda node: isinstance(node, nnx.Param),
+    )

@@ -11,17 +11,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from fidicl_jax.model import attention
+from fidicl_jax.model import attention, sharding
 from fidicl_jax.model.attention import Bias, KeysValues, Source, product
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.dropout import Dropout
 
 States = Float[Array, "positions embed"]
 # Makes a parameter from its spread at initialisation (None for all ones) and its logical axes.
 NewParam = Callable[..., nnx.Param]
+# A decoder layer's cross-attention, from its normed input.
+Cross = Callable[[States, Dropout], States]
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -55,8 +59,8 @@ class Attention(nnx.Module):
         self.v = new(config.d_model**-0.5, "embed", "heads")
         self.o = new(config.d_heads**-0.5, "heads", "embed")
 
-    def __call__(self, normed: States, *sources: Source) -> States:
-        mixed = attention.attend(self._split(_dense(normed, self.q)), sources)
+    def __call__(self, normed: States, *sources: Source, least_block: int = 1) -> States:
+        mixed = attention.attend(self._split(_dense(normed, self.q)), sources, least_block)
         return _dense(mixed.reshape(len(normed), -1), self.o)
 
     def keys_values(self, states: States) -> KeysValues:
@@ -87,12 +91,12 @@ class FeedForward(nnx.Module):
         self.wi_linear = new(config.d_model**-0.5, "embed", "mlp") if config.gated else None
         self.wo = new(config.d_ff**-0.5, "mlp", "embed")
 
-    def __call__(self, x: States) -> States:
+    def __call__(self, x: States, dropout: Dropout) -> States:
         normed = self.norm(x)
         hidden = _ACTIVATIONS[self.activation](_dense(normed, self.wi))
         if self.wi_linear is not None:
             hidden *= _dense(normed, self.wi_linear)
-        return _dense(hidden, self.wo)
+        return _dense(dropout(hidden), self.wo)
 
 
 class Layer(nnx.Module):
@@ -102,10 +106,15 @@ class Layer(nnx.Module):
             self.cross_attention = Attention(config, new)
         self.feed_forward = FeedForward(config, new)
 
-    def attend_to_self(self, x: States, bias: Bias) -> States:
+    def __call__(
+        self, x: States, bias: Bias, dropout: Dropout, cross: Cross | None = None
+    ) -> States:
         normed = self.self_attention.norm(x)
         own = attention.projected(self.self_attention.keys_values(normed), bias)
-        return self.self_attention(normed, own)
+        x += dropout.at(0)(self.self_attention(normed, dropout.at(1).over(own, dropout)))
+        if cross is not None:
+            x += dropout.at(2)(cross(self.cross_attention.norm(x), dropout.at(3)))
+        return x + dropout.at(4)(self.feed_forward(x, dropout.at(5)))
 
 
 class Stack(nnx.Module):
@@ -117,23 +126,42 @@ class Stack(nnx.Module):
         self.final_norm = Norm(config, new)
 
     def __call__(
-        self, layer_fn: Callable[[Layer, States, Any], States], x: States, per_layer: Any = None
+        self,
+        layer_fn: Callable[[Layer, States, Dropout, Any], States],
+        x: States,
+        dropout: Dropout,
+        per_layer: Any = None,
+        *,
+        remat: bool = False,
     ) -> States:
         """Scans `layer_fn`, so that compile time does not grow with depth."""
+
+        def step(x: States, inputs: tuple[Layer, Array, Any]) -> tuple[States, None]:
+            layer, number, extra = inputs
+            return layer_fn(sharding.gathered(layer), x, dropout.at(number), extra), None
+
         x, _ = jax.lax.scan(
-            lambda x, step: (layer_fn(step[0], x, step[1]), None), x, (self.layers, per_layer)
+            jax.checkpoint(step, prevent_cse=False) if remat else step,
+            dropout.at(-1)(x),
+            (self.layers, jnp.arange(self.layers.feed_forward.wo.shape[0]), per_layer),
         )
-        return self.final_norm(x)
+        return dropout.at(-2)(sharding.gathered(self.final_norm)(x))
 
     def position_bias(
         self, queries: Int[Array, " positions"], keys: Int[Array, " keys"]
     ) -> Float[Array, "heads positions keys"]:
-        reach = self.config.max_distance
-        buckets = attention.distance_buckets(
-            self.config.position_buckets, reach, two_way=self.two_way
+        reach, count = self.config.max_distance, self.config.position_buckets
+        buckets = attention.distance_buckets(count, reach, two_way=self.two_way)
+        # Each bucket is one run of offsets. A product with that test has a product for its
+        # gradient, where a look-up in the table would have a slow scatter.
+        span, member = np.arange(-reach, reach + 1), buckets == np.arange(count)[:, None]
+        first, last = (
+            np.where(member, span, reach + 1).min(1),
+            np.where(member, span, -reach).max(1),
         )
         offset = jnp.clip(keys[None, :] - queries[:, None], -reach, reach)
-        return self.position_table[...][buckets].T[:, offset + reach]
+        inside = (first[:, None, None] <= offset) & (offset <= last[:, None, None])
+        return product("bnk,bh->hnk", inside, self.position_table[...])
 
 
 class T5(nnx.Module):
@@ -166,17 +194,18 @@ class T5(nnx.Module):
     @property
     def dtype(self) -> jnp.dtype:
         """The type that matrix products run in."""
-        return self.embedding.dtype
+        return self.encoder.layers.feed_forward.wo.dtype
 
     def embed(self, ids: Int[Array, " positions"]) -> States:
-        return self.embedding[...][ids].astype(jnp.float32)
+        return sharding.gathered(self.embedding)[...][ids].astype(jnp.float32)
 
     def logits(self, hidden: States) -> Float[Array, "positions vocab"]:
         if self.config.rescale_output:
             hidden *= self.config.d_model**-0.5
         if self.head is None:
-            return product("ne,ve->nv", hidden, self.embedding[...])
-        return _dense(hidden, self.head)
+            table = sharding.gathered(self.embedding)[...]
+            return product("ne,ve->nv", hidden, table.astype(self.dtype))
+        return _dense(hidden, sharding.gathered(self.head))
 
 
 def stays_float32(param: nnx.Param) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Sharding
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from fidicl_jax.errors import InputError, quote, warn
+from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import T5, stays_float32
 from fidicl_jax.model.torch_file import Stored
@@ -104,7 +104,7 @@ def match(
     return model, tensors
 
 
-def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, sharding: Sharding) -> bytes:
+def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, mesh: Mesh) -> bytes:
     """Sets every parameter, and returns a hash of a sample of each tensor as it was stored."""
     digest = hashlib.sha256()
     for slot in slots(model):
@@ -118,15 +118,16 @@ def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, sharding: S
         value = stacked.swapaxes(1, 2) if slot.transposed else stacked
         value = value if "layer" in slot.param.axes else value[0]
         # Waiting keeps a single parameter in flight.
-        slot.param.set_value(jax.device_put(value, sharding).block_until_ready())
+        where = sharding.along(mesh, *slot.param.axes)
+        slot.param.set_value(sharding.upload(value, where).block_until_ready())
     return digest.digest()
 
 
 def unstack(model: T5) -> dict[str, np.ndarray]:
-    """The model's tensors in float32, under Hugging Face's names."""
+    """The model's tensors in float32, under Hugging Face's names. Every process must call it."""
     tensors = {}
     for slot in slots(model):
-        value = np.asarray(slot.param[...])
+        value = sharding.download(slot.param.get_value())
         layers = value if "layer" in slot.param.axes else value[None]
         for key, tensor in zip(slot.names, layers, strict=True):
             tensors[key] = np.ascontiguousarray(tensor.T if slot.transposed else tensor, np.float32)

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, replace
 
+from jax.sharding import Mesh
+
 from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.fusion.methods import METHODS, ZERO_SHOT
 from fidicl_jax.model import runtime
@@ -16,9 +18,9 @@ DEFAULT_MODEL = "google/flan-t5-base"
 READOUT = "readout"
 
 
-def open_model(name: str, dtype: str = "auto") -> Checkpoint:
+def open_model(name: str, dtype: str = "auto", mesh: Mesh | None = None) -> Checkpoint:
     runtime.keep_compiled_programs()
-    return load_checkpoint(name, dtype=runtime.resolve_dtype(dtype))
+    return load_checkpoint(name, dtype=runtime.resolve_dtype(dtype), mesh=mesh)
 
 
 @dataclass(frozen=True, kw_only=True)

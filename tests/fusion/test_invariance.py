@@ -9,9 +9,10 @@ from flax import nnx
 
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.fusion import core
-from fidicl_jax.fusion.batch import batch_log_probs, batch_loss, build_batch
-from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.batch import Shape, batch_log_probs, batch_loss, build_batch, lay_out
+from fidicl_jax.fusion.layout import Arrangement, Layout
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.fusion.trie import build_tries
 from fidicl_jax.model.t5 import T5
 from tests.fusion.cases import QUERIES, SHOTS, assert_close, engine_for, examples, score
 
@@ -55,7 +56,8 @@ def test_many_choices_score_as_they_do_apart(checkpoint):
 
 def episodes_of(checkpoint, method, shot_sets):
     episodes = [Episode("task", *examples(checkpoint.tokenizer, *both)) for both in shot_sets]
-    return build_batch(episodes, METHODS[method], Layout.named("paper", checkpoint.tokenizer))
+    laid = lay_out(episodes, METHODS[method], Layout.named("paper", checkpoint.tokenizer))
+    return build_batch(laid, Shape(rows=4, length=160, nodes=20))
 
 
 @every_method
@@ -64,9 +66,9 @@ def test_uncached_batch_agrees_with_the_cache(checkpoint, method):
     sets = [(SHOTS[:1] if one else SHOTS, QUERIES), (SHOTS[1:2], QUERIES[1:])]
     batch = episodes_of(checkpoint, method, sets)
     log_probs = jax.jit(batch_log_probs)(checkpoint.model, batch)
-    sums = np.where(batch.weights > 0, log_probs, 0).sum(-1)
+    sums = np.add.reduceat(log_probs, np.flatnonzero(batch.nodes.depth == 0))
     cached = [[row[0] for row in score(checkpoint, method, *both)] for both in sets]
-    assert_close([sums[0], sums[1, :2]], cached)
+    assert_close([sums[:3], sums[3:5]], cached)
     assert batch.weights.sum() == pytest.approx(1)
 
 
@@ -89,18 +91,15 @@ def test_gradients_reach_the_shots(checkpoint):
 
 
 def test_shot_bias_can_hide_a_shot(checkpoint):
-    model = checkpoint.model
-
     def hidden(shots, shot_bias):
-        batch = episodes_of(checkpoint, "fid", [(shots, QUERIES[:1])])
-        states, queries = (
-            core.encode(model, batch.rows),
-            jax.tree.map(lambda x: x[0], batch.queries),
-        )
-        support = core.gather(states, batch.support_tokens[0])
-        memory = core.project(model, support, batch.support_shot[0])
-        own = core.gather(states, queries.tokens)
-        return core.decode(model, memory, own, queries.tokens >= 0, queries.nodes, shot_bias)
+        engine, layout = engine_for(checkpoint), Layout.named("paper", checkpoint.tokenizer)
+        supports, (query,) = examples(checkpoint.tokenizer, shots, QUERIES[:1])
+        arrangement = Arrangement(METHODS["fid"], layout, supports)
+        (memory,), (one,) = engine.cache(arrangement.cached), arrangement.passes(query, [(7, 8)])
+        encoded = engine.encode([one.segments])
+        own = core.gather(encoded.states, encoded.tokens[0][None])
+        nodes = jax.tree.map(lambda x: x[None], build_tries(one.labels, 8)[0].nodes)
+        return core.decode(engine.model, memory, own, np.ones(own.shape[:2], bool), nodes, shot_bias)
 
     masked = hidden(SHOTS, np.array([[0, -1e9, 0]], np.float32))
     np.testing.assert_allclose(masked, hidden(SHOTS[::2], None), atol=1e-4)

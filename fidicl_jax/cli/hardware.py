@@ -1,0 +1,94 @@
+"""The devices that a command runs on: joining other processes, and the mesh."""
+
+import argparse
+import os
+import signal
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import Mesh
+
+from fidicl_jax.cli import options
+from fidicl_jax.errors import InputError
+from fidicl_jax.model import sharding
+from fidicl_jax.model.config import T5Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    devices: int | None = None  # of all the processes together
+    fsdp: int | None = None
+    tensor: int | None = None
+
+    def check(self) -> None:
+        if self.devices is not None and self.devices != jax.device_count():
+            raise InputError(
+                f"Hardware.devices is {self.devices}, but JAX finds {jax.device_count()} "
+                f"{jax.default_backend()} device(s) in {jax.process_count()} process(es); check "
+                "the cuda or tpu extra and --coordinator, or use another hardware file"
+            )
+
+    def for_inference(self) -> Mesh | None:
+        """None leaves the choice to the model's size."""
+        self.check()
+        if self.fsdp is None and self.tensor is None:
+            return None
+        return self._mesh(1, None)
+
+    def for_training(self, model: T5Config, devices: list[jax.Device] | None = None) -> Mesh:
+        if devices is None:
+            self.check()
+        beside_tensor = len(devices or jax.devices()) // (self.tensor or 1)
+        mesh = self._mesh(
+            sharding.widest_fsdp(model, beside_tensor) if beside_tensor else 1, devices
+        )
+        sharding.check_divides(model, mesh)
+        return mesh
+
+    def _mesh(self, fsdp: int, devices: list[jax.Device] | None) -> Mesh:
+        return sharding.make_mesh(
+            devices,
+            fsdp=fsdp if self.fsdp is None else self.fsdp,
+            tensor=1 if self.tensor is None else self.tensor,
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, hosts: bool = True) -> None:
+    add = parser.add_argument_group("devices").add_argument
+    add("--fsdp", type=options.positive, metavar="N", help="devices that share out the weights")
+    add("--tensor", type=options.positive, metavar="N", help="devices that split each product")
+    if not hosts:
+        return
+    add("--devices", type=options.positive, metavar="N", help="stop unless there are so many")
+    for flag, kind, name, text in (
+        ("coordinator", str, "HOST:PORT", "the first process, or auto on Cloud TPU and Slurm"),
+        ("processes", options.positive, "N", "how many there are"),
+        ("process-id", int, "I", "this one's number, from 0"),
+    ):
+        variable = f"FIDICL_{flag.upper().replace('-', '_')}"
+        default = os.environ.get(variable) or None
+        add(f"--{flag}", type=kind, metavar=name, default=default, help=f"{text} (${variable})")
+
+
+def join(args: argparse.Namespace) -> None:
+    """Must come before anything that uses a device."""
+    count, number = args.processes, args.process_id
+    if args.coordinator is None:
+        if count not in (None, 1):
+            raise InputError("--processes needs --coordinator")
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        if args.coordinator == "auto":  # only then may JAX ask a metadata server
+            jax.distributed.initialize()
+        elif count is None or number is None or not 0 <= number < count:
+            raise InputError("--coordinator needs --processes, and a --process-id below that")
+        else:
+            jax.distributed.initialize(
+                args.coordinator, count, number, cluster_detection_method="deactivate"
+            )
+    except InputError:
+        raise
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"cannot join the other processes: {error}") from None
+    signal.signal(signal.SIGTERM, handler)  # JAX's own would swallow the signal

@@ -1,0 +1,36 @@
+"""Scores a training run's checkpoints, by the evaluation's own protocol."""
+
+from collections.abc import Callable
+
+from fidicl_jax.data.store import Store, key_of
+from fidicl_jax.errors import warn
+from fidicl_jax.evaluation.evaluate import data_hash, make_learners
+from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.evaluation.runner import Plan, Runner
+from fidicl_jax.evaluation.summary import task_means
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.training.config import RunConfig
+
+
+class StoreValidator:
+    def __init__(self, store: Store, run: RunConfig) -> None:
+        settings, self._fusion = run.validation, run.episodes.fusion
+        protocol = Protocol(
+            tasks=settings.tasks,
+            shots=[settings.shots],
+            seeds=[0],
+            limit=settings.limit,
+            skip_absent=True,
+        )
+        self._plan = Plan(store, protocol, [self._fusion])
+        for note in self._plan.notes:
+            warn(f"in validation: {note}")
+        self.absent = self._plan.absent
+        self.fingerprint = key_of([data_hash(task) for task in self._plan.tasks])
+
+    def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
+        runner, accuracies = Runner(self._plan, make_learners(checkpoint, [self._fusion])), []
+        for _, result in runner.run(self._plan.cells):
+            accuracies.append((result.cell, result.accuracy))
+            between()
+        return task_means(accuracies)

@@ -1,0 +1,97 @@
+"""Cuts an update into micro-batches of a few shapes. Every host gets the same answer."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fidicl_jax.data.examples import Episode, Example
+from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.batch import Batch, LaidOut, Shape, build_batch, lay_out
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.packing import rows_needed
+from fidicl_jax.fusion.planner import MAX_SEQUENCE
+from fidicl_jax.training.config import Batching, Episodes
+
+_SHORTEST_ROW = 512  # unless no segment can be so long; shorter rows pack badly
+TOKENS_PER_NODE = 16  # in a full micro-batch; P3's inputs are longer still, on average
+
+
+class Update(NamedTuple):
+    episodes: list[LaidOut]
+    batches: list[Batch]
+
+
+def _round_up(size: float, step: int) -> int:
+    return int(-(-size // step) * step)
+
+
+class Batcher:
+    """Episodes are never split, so a micro-batch has room for the largest that there can be."""
+
+    def __init__(
+        self, episodes: Episodes, layout: Layout, batching: Batching, shards: int, tokens: int
+    ) -> None:
+        """`tokens` is the budget of each of the `shards` that a batch is split into."""
+        self._settings, self._layout = episodes, layout
+        self._batching, self._shards = batching, shards
+        endless = Example(np.zeros(1024, np.int32), (0,) * 1024)
+        episode = Episode("", [endless] * episodes.shots, [endless] * episodes.queries)
+        (worst,) = lay_out([episode], episodes.method, layout)
+        self._longest = _round_up(max(map(len, worst.segments)), 32)
+        if self._longest > MAX_SEQUENCE:
+            raise InputError(
+                f"{episodes.fusion} would encode up to {self._longest:,} tokens as one sequence, "
+                f"and the limit is {MAX_SEQUENCE:,}; lower Episodes.shots or Episodes.max_input"
+            )
+        self._segments, self._tokens = len(worst.segments), tokens
+        budget = tokens * shards
+        most = np.clip(budget // TOKENS_PER_NODE, worst.nodes, worst.nodes * episodes.count)
+        # Fewer nodes than this would save next to nothing, beside the encoder's work.
+        least = min(most, np.clip(budget, worst.tokens, worst.tokens * episodes.count) / 64)
+        sizes = np.geomspace(most, least, batching.node_sizes)
+        self._nodes = sorted(_round_up(size, math.lcm(8, shards)) for size in sizes)
+
+    @property
+    def largest(self) -> Shape:
+        fullest = [Shape(self._rows(n), n, self._nodes[-1]) for n in self._lengths]
+        return max(fullest, key=lambda shape: (shape.rows * shape.length, shape.length))
+
+    def __call__(self, episodes: Sequence[Episode]) -> Update:
+        settings = self._settings
+        laid = lay_out(episodes, settings.method, self._layout, settings.loss_group)
+        groups: list[list[LaidOut]] = []
+        for episode in sorted(laid, key=lambda one: -one.tokens):
+            if roomy := next((group for group in groups if self._shape([*group, episode])), None):
+                roomy.append(episode)
+            else:
+                groups.append([episode])
+        return Update(
+            laid, [build_batch(group, self._shape(group) or self.largest) for group in groups]
+        )
+
+    @property
+    def _lengths(self) -> list[int]:
+        return sorted({min(_SHORTEST_ROW << doubled, self._longest) for doubled in range(7)})
+
+    def _rows(self, length: int) -> int:
+        """In a full micro-batch."""
+        budget = self._tokens // length * self._shards
+        most = self._segments * self._settings.count
+        return _round_up(np.clip(budget, self._segments, most), self._shards)
+
+    def _shape(self, episodes: Sequence[LaidOut]) -> Shape | None:
+        """The smallest that holds these episodes, if any does."""
+        sizes = [len(segment) for episode in episodes for segment in episode.segments]
+        length = next(length for length in self._lengths if length >= max(sizes))
+        full, steps = self._rows(length), self._batching.row_sizes
+        rows = [_round_up(full * (n + 1) / steps, self._shards) for n in range(steps)]
+        wanted_rows, wanted_nodes = rows_needed(sizes, length), sum(one.nodes for one in episodes)
+        if wanted_rows > full or wanted_nodes > self._nodes[-1]:
+            return None
+        return Shape(
+            next(count for count in rows if count >= wanted_rows),
+            length,
+            next(count for count in self._nodes if count >= wanted_nodes),
+        )

@@ -1,0 +1,97 @@
+"""A run's Orbax checkpoints: written in the background, and whole or absent."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from fidicl_jax.errors import InputError
+from fidicl_jax.paths import is_remote
+from fidicl_jax.training.params import Params
+from fidicl_jax.training.step import State
+
+FORMAT_VERSION = 1
+
+
+class _Retention:
+    def __init__(self, latest: int, best: Callable[[], int | None]) -> None:
+        self.latest, self.best = latest, best
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        steps = [one.step for one in checkpoints]
+        return [step in (*sorted(steps)[-self.latest :], self.best()) for step in steps]
+
+
+class Checkpoints:
+    """Keeps the `keep` latest and the `best`. Others go only once a newer one is whole."""
+
+    def __init__(self, folder: Path, keep: int, best: Callable[[], int | None]) -> None:
+        # Orbax would otherwise reach a bucket through TensorFlow, wherever that is installed.
+        os.environ.setdefault("EPATH_USE_TF", "0")
+        self._folder = str(folder if is_remote(folder) else folder.absolute())
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=_Retention(keep, best), cleanup_tmp_directories=True
+        )
+        with self._blaming("open"):
+            self._manager = ocp.CheckpointManager(self._folder, options=options)
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def save(self, step: int, state: State, record: dict[str, Any]) -> None:
+        """Returns once the arrays are copied to the host."""
+        items = ocp.args.Composite(
+            params=ocp.args.StandardSave(state.trainable | state.frozen),
+            moments=ocp.args.StandardSave(state.moments),
+            run=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step, **record}),
+        )
+        with self._blaming("save to"):
+            self._manager.save(step, args=items, force=True)
+
+    def wait(self) -> None:
+        with self._blaming("save to"):
+            self._manager.wait_until_finished()
+
+    def check(self) -> None:
+        """Raises the failure of a save in the background, without waiting for one."""
+        with self._blaming("save to"):
+            self._manager.check_for_errors()
+
+    def record(self, step: int) -> dict[str, Any]:
+        record = self._restore(step, "run", ocp.args.JsonRestore())
+        if record["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{self._folder} is in a format that needs a newer fidicl-jax")
+        return record
+
+    def params(self, step: int, like: State) -> Params:
+        """`like` gives the shardings, which need not be those that were saved."""
+        return self._restore(step, "params", ocp.args.StandardRestore(like.trainable | like.frozen))
+
+    def state(self, step: int, like: State) -> State:
+        params = self.params(step, like)
+        return State(
+            {name: params[name] for name in like.trainable},
+            {name: params[name] for name in like.frozen},
+            self._restore(step, "moments", ocp.args.StandardRestore(like.moments)),
+        )
+
+    def _restore(self, step: int, item: str, how: Any) -> Any:
+        with self._blaming(
+            f"read step {step} of", "; delete that step to resume from an earlier one"
+        ):
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+
+    @contextmanager
+    def _blaming(self, action: str, remedy: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports even a full disk as a ValueError
+            # Its messages name the system's error in a tag, after a page of settings.
+            found = re.search(r"\[OS error \d+: ([^]]+)", str(error))
+            why = found[1] if found else str(error).strip().partition("\n")[0][:200]
+            raise InputError(f"cannot {action} {self._folder}: {why}{remedy}") from error

@@ -1,0 +1,58 @@
+"""What a training step costs, by arithmetic on its shapes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jax.sharding import Mesh
+
+from fidicl_jax.fusion.batch import NODE_BLOCK, LaidOut
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.sharding import FSDP, TENSOR
+from fidicl_jax.training.batching import TOKENS_PER_NODE
+
+
+def _layer_weights(config: T5Config) -> int:
+    return config.d_model * (4 * config.d_heads + (2 + config.gated) * config.d_ff)
+
+
+def needed_flops(config: T5Config, episodes: Iterable[LaidOut]) -> int:
+    """Of the matrix products, forward and backward, without padding or recomputation."""
+    half_attention, total = 2 * config.d_model * config.d_heads, 0
+    for episode in episodes:
+        shots, *own = (sum(map(len, group)) for group in episode.groups)
+        pairs = sum(len(segment) ** 2 for segment in episode.segments)
+        read = sum(len(y) * (len(y) + shots + x) for x, y in zip(own, episode.labels, strict=True))
+        total += config.encoder_layers * (
+            episode.tokens * _layer_weights(config) + 2 * config.d_heads * pairs
+        )
+        total += config.decoder_layers * (
+            episode.nodes * _layer_weights(config)
+            + (episode.nodes + episode.tokens) * half_attention
+            + 2 * config.d_heads * read
+        )
+        total += episode.nodes * config.d_model * config.vocab_size
+    return 6 * total
+
+
+@dataclass(frozen=True)
+class Room:
+    """An estimate of how many tokens a device can train on at once."""
+
+    config: T5Config
+    mesh: Mesh
+    device_bytes: int
+    state_bytes: int  # on each device: weights and the optimiser's moments
+
+    def tokens(self, *, remat: bool) -> int:
+        config, tensor = self.config, self.mesh.shape[TENSOR]
+        layers = config.encoder_layers + config.decoder_layers * 1.5
+        weights = 4 * (layers * _layer_weights(config) + 2 * config.d_model * config.vocab_size)
+        # The sum of gradients, the newest gradient, and a copy in the compute type.
+        free = 0.8 * self.device_bytes - self.state_bytes
+        free -= 2.5 * weights / (self.mesh.shape[FSDP] * tensor)
+        inner = 6 * config.d_heads + 6 * config.d_ff + 3 * config.num_heads * (512 + NODE_BLOCK)
+        one_layer = 4 * (6 * config.d_model + inner / tensor)
+        depth = config.encoder_layers + config.decoder_layers / TOKENS_PER_NODE
+        kept = 4 * config.d_model * depth + 2 * one_layer if remat else one_layer * (depth + 1)
+        logits = 12 * config.vocab_size / tensor / TOKENS_PER_NODE
+        return max(0, int(free / (kept + logits)))

@@ -1,0 +1,40 @@
+"""What is minimised. The step and the loop take any objective."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import DTypeLike
+
+from fidicl_jax.fusion.batch import Batch, batch_loss
+from fidicl_jax.training.params import Params, Skeleton
+
+Metrics = dict[str, Array]
+# (trainable, frozen, micro-batch, key, step) -> (gradients, metrics). Both results are summed over
+# an update's micro-batches, so any averaging is in the batch's weights.
+Objective = Callable[[Params, Params, Any, Array, Array], tuple[Params, Metrics]]
+Loss = Callable[[Params, Any, Array, Array], Array]
+
+
+def from_loss(loss: Loss) -> Objective:
+    """`loss` takes all the parameters, then the objective's other arguments."""
+
+    def objective(
+        trainable: Params, frozen: Params, batch: Any, key: Array, step: Array
+    ) -> tuple[Params, Metrics]:
+        value, grads = jax.value_and_grad(lambda own: loss(frozen | own, batch, key, step))(
+            trainable
+        )
+        return grads, {"loss": value}
+
+    return objective
+
+
+def cross_entropy(skeleton: Skeleton, dtype: DTypeLike, *, remat: bool) -> Objective:
+    """On the queries' targets: meta-training, or T0 training if the episodes have no shots."""
+
+    def loss(params: Params, batch: Batch, key: Array, _: Array) -> Array:
+        return batch_loss(skeleton.model(skeleton.cast(params, dtype)), batch, key, remat=remat)
+
+    return from_loss(loss)

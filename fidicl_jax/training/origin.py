@@ -1,0 +1,50 @@
+"""What a run starts from, as far as that can be known without fetching weights."""
+
+from dataclasses import dataclass
+
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.model.checkpoint import load_tokenizer
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.files import locate
+from fidicl_jax.model.hf_config import read_config
+from fidicl_jax.model.record import Record
+from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.training.config import RunConfig
+
+_SIZES = (
+    "vocab_size",
+    "d_model",
+    "d_ff",
+    "num_heads",
+    "head_size",
+    "encoder_layers",
+    "decoder_layers",
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    shape: T5Config
+    tokenizer: Tokenizer
+    layout: str
+
+    @classmethod
+    def of(cls, run: RunConfig) -> "Origin":
+        model, layout = run.model, run.episodes.layout
+        if model.pretrained is not None:
+            files = locate(model.pretrained)
+            shape = read_config(files)[0]
+            if model.shape and any(getattr(shape, n) != getattr(model.shape, n) for n in _SIZES):
+                warn(f"{files.name} is not of Model.shape, and keeps its own")
+            return cls(
+                shape, Tokenizer.from_files(files), layout or Record.from_files(files).layout
+            )
+        assert model.shape
+        tokenizer = load_tokenizer(model.tokenizer)
+        if bad := [name for name in _SIZES if getattr(model.shape, name) < 1]:
+            raise InputError(f"T5Config.{bad[0]} must be 1 or more")
+        if model.shape.vocab_size < tokenizer.size:
+            raise InputError(
+                f"T5Config.vocab_size must be {tokenizer.size} or more for this tokenizer"
+            )
+        return cls(model.shape, tokenizer, layout or "paper")

@@ -1,0 +1,59 @@
+"""A T5 as a flat dict of named arrays, which is what objectives, optimisers and Orbax take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from fidicl_jax.errors import unknown
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.t5 import T5, stays_float32
+
+Params = dict[str, Array]
+
+
+def _named(model: T5) -> dict[str, nnx.Param]:
+    pairs = jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Param))
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): one for path, one in pairs}
+
+
+def params_of(model: T5) -> Params:
+    """Named like `encoder/layers/self_attention/q`."""
+    return {name: param.get_value() for name, param in _named(model).items()}
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A model without its values."""
+
+    config: T5Config
+
+    @cached_property
+    def abstract(self) -> T5:
+        return nnx.eval_shape(lambda: T5(self.config, nnx.Rngs(0)))
+
+    @cached_property
+    def axes(self) -> dict[str, tuple[str, ...]]:
+        return {name: param.axes for name, param in _named(self.abstract).items()}
+
+    def model(self, params: Mapping[str, Any]) -> T5:
+        return jax.tree.unflatten(jax.tree.structure(self.abstract), map(params.get, self.axes))
+
+    def cast(self, params: Params, dtype: DTypeLike) -> Params:
+        """The embedding stays float32 too, since its gradient is a long sum of small terms."""
+        rounded = {n for n, param in _named(self.abstract).items() if not stays_float32(param)}
+        return params | {name: params[name].astype(dtype) for name in rounded - {"embedding"}}
+
+    def under(self, prefixes: Sequence[str]) -> set[str]:
+        """The parameters that have one of these names, or lie below one."""
+        found = set()
+        for prefix in prefixes:
+            if not (names := {name for name in self.axes if f"{name}/".startswith(f"{prefix}/")}):
+                raise unknown("parameter", prefix, [*self.axes, "encoder", "decoder"])
+            found |= names
+        return found

@@ -1,0 +1,211 @@
+"""A whole run in its work folder: start or resume, train, pick the best checkpoint, export it."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol
+
+import jax
+import psutil
+from jax.sharding import Mesh
+
+from fidicl_jax import hosts
+from fidicl_jax.data.episodes import Sampler
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.model import runtime
+from fidicl_jax.model.checkpoint import Checkpoint, export_checkpoint, load_checkpoint
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.record import Record
+from fidicl_jax.training import lock
+from fidicl_jax.training.checkpoints import Checkpoints
+from fidicl_jax.training.config import RunConfig
+from fidicl_jax.training.logs import VALIDATION, Logs, read_lines
+from fidicl_jax.training.loop import Line, Loop
+from fidicl_jax.training.origin import Origin
+from fidicl_jax.training.params import Params, params_of
+from fidicl_jax.training.stopping import Stopped, StopRequest
+from fidicl_jax.training.trainer import Trainer
+from fidicl_jax.versioned import write_versioned
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SUMMARY, CHECKPOINTS, EXPORT = "training.json", "checkpoints", "export"
+Track = Callable[[Iterator[Line], int], Iterable[Line]]
+
+
+class Validator(Protocol):
+    fingerprint: str  # of its data
+
+    def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
+        """Each task's accuracy. It calls `between` often, on every process alike."""
+
+
+@dataclass
+class Run:
+    config: RunConfig
+    origin: Origin
+    sampler: Sampler
+    validator: Validator | None
+    mesh: Mesh
+    workdir: Path
+
+    def __call__(self, track: Track = lambda lines, total: lines) -> Path:
+        """Gives the exported folder, or raises `Stopped`. Every process calls this alike."""
+        with ExitStack() as stack:
+            hosts.from_first(lambda: stack.enter_context(lock.holding(self.workdir)))
+            start = self._open(stack)
+            stack.enter_context(self._stop.listening())
+            if start and self.config.validates_at(start) and start not in self._scores:
+                self._validate(start)
+            for _ in track(self._loop(start), self.config.training.steps - start):
+                self._checkpoints.check()
+            self._checkpoints.wait()
+            return self._export()
+
+    def _open(self, stack: ExitStack) -> int:
+        config = self.config
+        self._scores: dict[int, float] = {}
+        self._stop = StopRequest()
+        self._checkpoints = Checkpoints(
+            self.workdir / CHECKPOINTS, config.training.keep, self._best
+        )
+        stack.callback(self._finish_saving)
+        start = hosts.from_first(lambda: max(self._checkpoints.steps, default=0))
+        model, params = self.origin.shape, None
+        if start:
+            saved = self._checkpoints.record(start)
+            self._check_same(saved)
+            model = T5Config(**saved["model"])
+        elif config.model.pretrained:
+            loaded = load_checkpoint(config.model.pretrained, mesh=self.mesh).model
+            model, params = loaded.config, params_of(loaded)
+
+        dtype = runtime.resolve_dtype(config.training.dtype)
+        layout = Layout.named(self.origin.layout, self.origin.tokenizer)
+        memory = hosts.from_first(_device_bytes)
+        self._trainer = trainer = Trainer(config, model, layout, self.mesh, dtype, memory)
+        log.info(
+            "%s %s on %s, in %s; micro-batches of up to %d rows of %d tokens%s.",
+            f"Resuming from step {start:,} of" if start else "Training",
+            config.episodes.fusion,
+            " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items()),
+            dtype.name,
+            *trainer.batcher.largest[:2],
+            ", rematerialised" * trainer.remat,
+        )
+        if start:
+            state = self._checkpoints.state(start, trainer.step.abstract)
+        else:
+            state = trainer.step.start(params or trainer.random_params())
+        lines = hosts.from_first(lambda: read_lines(self.workdir / VALIDATION, start))
+        self._scores |= {line["step"]: line["accuracy"] for line in lines}
+        self._logs = Logs(self.workdir, start, stack) if hosts.is_first() else None
+        self._write_summary(None)
+        ceiling = runtime.matmul_ceiling(dtype) * self.mesh.size
+        self._loop = Loop(
+            trainer, self.sampler, state, self._logs, self._stop, self._pause, ceiling
+        )
+        return start
+
+    def _meaning(self) -> dict[str, Any]:
+        return json.loads(json.dumps(self.config.meaning())) | {
+            "the layout": self.origin.layout,
+            "the tokenizer": self.origin.tokenizer.fingerprint,
+            "the hash of the training data": self.sampler.fingerprint,
+            "the hash of the validation data": self.validator and self.validator.fingerprint,
+        }
+
+    def _check_same(self, saved: dict[str, Any]) -> None:
+        before = saved["meaning"]
+        if changes := [
+            f"{name} was {before[name]!r}, and is {value!r}"
+            for name, value in self._meaning().items()
+            if before.get(name, value) != value
+        ]:
+            raise InputError(
+                f"{self.workdir} holds another run ({'; '.join(changes)}); "
+                "restore the settings, or name another work folder"
+            )
+        if saved["step"] > self.config.training.steps:
+            raise InputError(f"{self.workdir} is at step {saved['step']:,}, past Training.steps")
+
+    def _pause(self, step: int, signal: int) -> None:
+        # The log goes first: a resume cuts off lines past its checkpoint, but cannot make any up.
+        if self._logs:
+            self._logs.flush()
+        record = {
+            "meaning": self._meaning(),
+            "settings": self.config.settings(),
+            "model": asdict(self._trainer.skeleton.config),
+        }
+        self._checkpoints.save(step, self._loop.state, record)
+        if signal:
+            self._checkpoints.wait()
+            raise Stopped(step, signal)
+        if self.config.validates_at(step):
+            self._checkpoints.wait()
+            self._validate(step)
+
+    def _validate(self, step: int) -> None:
+        def between() -> None:
+            if signal := self._stop.poll():
+                raise Stopped(step, signal)
+
+        assert self.validator
+        state, trainer = self._loop.state, self._trainer
+        params = trainer.skeleton.cast(state.trainable | state.frozen, trainer.dtype)
+        tasks = self.validator(self._checkpoint(params), between)
+        self._scores[step] = accuracy = fmean(tasks.values())
+        if self._logs:
+            self._logs.add(VALIDATION, {"step": step, "accuracy": accuracy, "tasks": tasks})
+        log.info("Step %s: validation accuracy %.1f%%.", f"{step:,}", 100 * accuracy)
+
+    def _best(self) -> int | None:
+        """The earliest, on a tie."""
+        return max(sorted(self._scores), key=self._scores.__getitem__, default=None)
+
+    def _export(self) -> Path:
+        last = self.config.training.steps
+        step, state = self._best() or last, self._loop.state
+        if step not in self._checkpoints.steps:
+            warn(f"the best checkpoint, of step {step:,}, has been deleted; exporting the last")
+            step = last
+        params = state.trainable | state.frozen
+        if step != last:
+            for array in jax.tree.leaves(state):  # to make room
+                array.delete()
+            params = self._checkpoints.params(step, self._trainer.step.abstract)
+        export_checkpoint(self._checkpoint(params), self.workdir / EXPORT)
+        self._write_summary({"step": step, "validation": self._scores.get(step)})
+        log.info("Exported step %s to %s.", f"{step:,}", self.workdir / EXPORT)
+        return self.workdir / EXPORT
+
+    def _checkpoint(self, params: Params) -> Checkpoint:
+        method = self.config.episodes.method
+        fusion = None if method.shots == "ignored" else method.name
+        record = Record(fusion=fusion, layout=self.origin.layout)
+        model = self._trainer.skeleton.model(params)
+        return Checkpoint(str(self.workdir), model, self.origin.tokenizer, record, "")
+
+    def _write_summary(self, exported: dict[str, Any] | None) -> None:
+        if hosts.is_first():
+            content = {"settings": self.config.settings(), "absent": self.sampler.absent}
+            content["exported"] = exported
+            write_versioned(self.workdir / SUMMARY, FORMAT_VERSION, content, indent=1)
+
+    def _finish_saving(self) -> None:
+        """After a failure, a save that is under way is still good. Its own failure is not news."""
+        with suppress(InputError):
+            if jax.process_count() == 1:  # others may be gone, and a save would wait for them
+                self._checkpoints.wait()
+
+
+def _device_bytes() -> int:
+    share = psutil.virtual_memory().total // jax.local_device_count()
+    return runtime.accelerator_bytes(jax.local_devices()[0]) or share // 2
