@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import platformdirs
+import psutil
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -45,6 +46,12 @@ def has_fast_bfloat16(device: jax.Device, cpu_info: Path = Path("/proc/cpuinfo")
 def accelerator_bytes(device: jax.Device) -> int | None:
     """The memory that JAX may use on a GPU or a TPU."""
     return (device.memory_stats() or {}).get("bytes_limit")
+
+
+def training_bytes() -> int:
+    """For each device. CPU devices share half of the host's memory."""
+    share = psutil.virtual_memory().total // 2 // jax.local_device_count()
+    return accelerator_bytes(jax.local_devices()[0]) or share
 
 
 def mesh_for(model: T5, dtype: DTypeLike) -> Mesh:

@@ -102,7 +102,7 @@ class Batching:
     """How an update is cut into micro-batches. None of this changes its result."""
 
     tokens_per_device: int | None = None
-    row_sizes: int = 4
+    row_sizes: int = 8
     node_sizes: int = 3
     remat: bool | None = None
 

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any, Protocol
 
 import jax
-import psutil
 from jax.sharding import Mesh
 
 from fidicl_jax import hosts
@@ -88,7 +87,7 @@ class Run:
 
         dtype = runtime.resolve_dtype(config.training.dtype)
         layout = Layout.named(self.origin.layout, self.origin.tokenizer)
-        memory = hosts.from_first(_device_bytes)
+        memory = hosts.from_first(runtime.training_bytes)
         self._trainer = trainer = Trainer(config, model, layout, self.mesh, dtype, memory)
         log.info(
             "%s %s on %s, in %s; micro-batches of up to %d rows of %d tokens%s.",
@@ -204,8 +203,3 @@ class Run:
         with suppress(InputError):
             if jax.process_count() == 1:  # others may be gone, and a save would wait for them
                 self._checkpoints.wait()
-
-
-def _device_bytes() -> int:
-    share = psutil.virtual_memory().total // jax.local_device_count()
-    return runtime.accelerator_bytes(jax.local_devices()[0]) or share // 2

@@ -17,7 +17,13 @@ SHOTS = {"zero-shot": 0, "ensemble": 1, "fid-ensemble": 1}
 
 
 def settings(fusion="fid", **changes):
-    own = {"shots": SHOTS.get(fusion, 3), "queries": 2, "count": 4, "max_input": 20, "max_target": 6}
+    own = {
+        "shots": SHOTS.get(fusion, 3),
+        "queries": 2,
+        "count": 4,
+        "max_input": 20,
+        "max_target": 6,
+    }
     return Episodes(fusion=fusion, **own | changes)
 
 
@@ -30,7 +36,9 @@ def episodes(settings, seed=0):
         return Example(text.astype(np.int32), tuple(target.tolist()))
 
     return [
-        Episode("task", *([example() for _ in range(n)] for n in (settings.shots, settings.queries)))
+        Episode(
+            "task", *([example() for _ in range(n)] for n in (settings.shots, settings.queries))
+        )
         for _ in range(settings.count)
     ]
 
@@ -45,5 +53,7 @@ def trainer_for(tokenizer, config, settings, mesh=None, *, dtype="float32", drop
 def start(trainer, model):
     """From a copy, since updates overwrite their inputs."""
     where = params_of(sharding.of_model(model, trainer.mesh))
-    params = {name: sharding.upload(np.array(x), where[name]) for name, x in params_of(model).items()}
+    params = {
+        name: sharding.upload(np.array(x), where[name]) for name, x in params_of(model).items()
+    }
     return trainer.step.start(params)
