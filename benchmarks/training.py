@@ -1,10 +1,9 @@
-"""A FiD training step against the same step in transformers, on the same P3 episodes."""
+"""A FiD training step against the same step in transformers, on a CPU and P3 episodes."""
 
 import statistics
 import time
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -15,7 +14,7 @@ from fidicl_jax.cli.task_setup import Data
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.fusion.batch import LaidOut
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.model import runtime
+from fidicl_jax.model import runtime, sharding
 from fidicl_jax.predict.settings import open_model
 from fidicl_jax.training.config import Episodes, Model, RunConfig, Training
 from fidicl_jax.training.loop import Loop, updates
@@ -59,22 +58,12 @@ def main() -> None:
     data = Data(data_dir=str(args.data_dir), store=args.store)
     store = data.open_store(checkpoint.tokenizer, ["mirror_p3"], build=True, skip_absent=False)
     sampler = Sampler(store, "mirror_p3", shots=16, queries=16, seed=0)
-    run = RunConfig(
-        Model(pretrained=args.model),
-        Episodes(count=1),
-        training=Training(steps=args.steps, log_every=args.steps),
-    )
-    layout, mesh = (
-        Layout.named("paper", checkpoint.tokenizer),
-        runtime.mesh_for(checkpoint.model, jnp.float32),
-    )
-    trainer = Trainer(
-        run, checkpoint.model.config, layout, mesh, jnp.dtype("float32"), runtime.training_bytes()
-    )
-    state, ceiling = (
-        trainer.step.start(params_of(checkpoint.model)),
-        runtime.matmul_ceiling(jnp.float32),
-    )
+    training = Training(steps=args.steps, log_every=args.steps)
+    run = RunConfig(Model(pretrained=args.model), Episodes(count=1), training=training)
+    model, layout = checkpoint.model, Layout.named("paper", checkpoint.tokenizer)
+    mesh, memory = sharding.make_mesh(jax.devices()[:1]), runtime.training_bytes()
+    trainer = Trainer(run, model.config, layout, mesh, model.dtype, memory, cpu=True)
+    state, ceiling = trainer.step.start(params_of(model)), runtime.matmul_ceiling(model.dtype)
     loop = Loop(trainer, sampler, state, None, StopRequest(), lambda *_: None, ceiling)
     episodes = [update.episodes[0] for update in updates(trainer, sampler, 0)]
     theirs = torch_step(args.model)

@@ -4,6 +4,8 @@ from pathlib import Path
 # Before JAX starts: four simulated devices, and no search for accelerators or their servers.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Tiny models spend far longer in the compiler than in its output.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 

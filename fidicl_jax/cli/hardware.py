@@ -1,6 +1,7 @@
 """The devices that a command runs on: joining other processes, and the mesh."""
 
 import argparse
+import math
 import os
 import signal
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from fidicl_jax.cli import options
-from fidicl_jax.errors import InputError
+from fidicl_jax.errors import InputError, check_range
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 
@@ -19,6 +20,9 @@ class Hardware:
     devices: int | None = None  # of all the processes together
     fsdp: int | None = None
     tensor: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, math.inf, "devices", "fsdp", "tensor")
 
     def check(self) -> None:
         if self.devices is not None and self.devices != jax.device_count():
@@ -33,24 +37,19 @@ class Hardware:
         self.check()
         if self.fsdp is None and self.tensor is None:
             return None
-        return self._mesh(1, None)
+        return sharding.make_mesh(None, self.fsdp or 1, self.tensor or 1)
 
-    def for_training(self, model: T5Config, devices: list[jax.Device] | None = None) -> Mesh:
-        if devices is None:
-            self.check()
-        beside_tensor = len(devices or jax.devices()) // (self.tensor or 1)
-        mesh = self._mesh(
-            sharding.widest_fsdp(model, beside_tensor) if beside_tensor else 1, devices
-        )
+    def for_training(self, model: T5Config) -> Mesh:
+        self.check()
+        mesh = sharding.make_mesh(None, *self.grid(model, jax.device_count())[1:])
         sharding.check_divides(model, mesh)
         return mesh
 
-    def _mesh(self, fsdp: int, devices: list[jax.Device] | None) -> Mesh:
-        return sharding.make_mesh(
-            devices,
-            fsdp=fsdp if self.fsdp is None else self.fsdp,
-            tensor=1 if self.tensor is None else self.tensor,
-        )
+    def grid(self, model: T5Config, devices: int) -> tuple[int, int, int]:
+        """For training, where by default all the devices share out the weights."""
+        _, _, tensor = sharding.grid(devices, tensor=self.tensor or 1)
+        fsdp = self.fsdp or sharding.widest_fsdp(model, devices // tensor)
+        return sharding.grid(devices, fsdp, tensor)
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, hosts: bool = True) -> None:
@@ -72,20 +71,22 @@ def add_arguments(parser: argparse.ArgumentParser, *, hosts: bool = True) -> Non
 
 def join(args: argparse.Namespace) -> None:
     """Must come before anything that uses a device."""
-    count, number = args.processes, args.process_id
-    if args.coordinator is None:
-        if count not in (None, 1):
-            raise InputError("--processes needs --coordinator")
-        return
+    if args.coordinator is not None:
+        _connect(args.coordinator, args.processes, args.process_id)
+    elif args.processes not in (None, 1):
+        raise InputError("--processes needs --coordinator")
+
+
+def _connect(coordinator: str, count: int | None, number: int | None) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        if args.coordinator == "auto":  # only then may JAX ask a metadata server
+        if coordinator == "auto":  # only then may JAX ask a metadata server
             jax.distributed.initialize()
         elif count is None or number is None or not 0 <= number < count:
             raise InputError("--coordinator needs --processes, and a --process-id below that")
         else:
             jax.distributed.initialize(
-                args.coordinator, count, number, cluster_detection_method="deactivate"
+                coordinator, count, number, cluster_detection_method="deactivate"
             )
     except InputError:
         raise

@@ -1,6 +1,7 @@
 """Meta-train a T5, or train it as T0, from gin files. Run it again to resume."""
 
 import argparse
+import logging
 import sys
 from functools import partial
 
@@ -59,6 +60,7 @@ def run(args: argparse.Namespace) -> None:
         if not config.training.skip_absent:
             raise InputError(f"the store was built without {absent}; to go on, pass --skip-absent")
         warn(f"going on without {absent}")
+    _quiet_orbax()
     try:
         Run(config, origin, sampler, validator, mesh, workdir)(
             partial(terminal.progress, unit="steps", describe=_describe)
@@ -66,6 +68,14 @@ def run(args: argparse.Namespace) -> None:
     except Stopped as stopped:
         terminal.say(str(stopped))
         sys.exit(128 + stopped.signal_number)
+
+
+def _quiet_orbax() -> None:
+    """A failed save is raised once. Each of its threads and writes would print a traceback too."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    show = sys.unraisablehook
+    sys.unraisablehook = lambda lost: "loop is closed" in str(lost.exc_value) or show(lost)
 
 
 def _describe(line: Line) -> str:

@@ -16,7 +16,7 @@ from fidicl_jax.model.config import T5Config
 
 T = TypeVar("T")
 
-DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
+AXES = DATA, FSDP, TENSOR = "data", "fsdp", "tensor"
 # Axes that are not named here are whole on every device.
 RULES: dict[str | None, str | tuple[str, ...]] = {
     "batch": (DATA, FSDP),  # rows, queries, and the decoder's nodes in training
@@ -27,19 +27,20 @@ RULES: dict[str | None, str | tuple[str, ...]] = {
 }
 
 
-def make_mesh(
-    devices: Sequence[jax.Device] | None = None, *, fsdp: int = 1, tensor: int = 1
-) -> Mesh:
-    """The data axis takes the devices that are left."""
-    devices = jax.devices() if devices is None else devices
-    if min(fsdp, tensor) < 1 or len(devices) % (fsdp * tensor):
+def grid(devices: int, fsdp: int = 1, tensor: int = 1) -> tuple[int, int, int]:
+    """The sizes of AXES. The data axis takes the devices that are left."""
+    if min(fsdp, tensor) < 1 or devices % (fsdp * tensor):
         raise InputError(
-            f"fsdp={fsdp} and tensor={tensor} do not fit {len(devices)} device(s); "
+            f"fsdp={fsdp} and tensor={tensor} do not fit {devices} device(s); "
             "their product must divide that count"
         )
-    shape = (len(devices) // (fsdp * tensor), fsdp, tensor)
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, (DATA, FSDP, TENSOR))
+    return devices // (fsdp * tensor), fsdp, tensor
+
+
+def make_mesh(devices: Sequence[jax.Device] | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
+    devices = jax.devices() if devices is None else devices
+    shape = grid(len(devices), fsdp, tensor)
+    return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
 
 
 def widest_fsdp(config: T5Config, devices: int) -> int:

@@ -1,7 +1,7 @@
 """A run's Orbax checkpoints: written in the background, and whole or absent."""
 
+import errno
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -91,7 +91,7 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # TensorStore reports even a full disk as a ValueError
-            # Its messages name the system's error in a tag, after a page of settings.
-            found = re.search(r"\[OS error \d+: ([^]]+)", str(error))
-            why = found[1] if found else str(error).strip().partition("\n")[0][:200]
+            # The system's own words, if any, come after a page of its file names.
+            found = [text for text in map(os.strerror, errno.errorcode) if text in str(error)]
+            why = max(found, key=len, default=str(error).strip().partition("\n")[0][:200])
             raise InputError(f"cannot {action} {self._folder}: {why}{remedy}") from error

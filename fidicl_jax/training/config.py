@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.errors import InputError, check_range, unknown
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import Method, get_method
 from fidicl_jax.model.config import T5Config
@@ -13,14 +13,6 @@ from fidicl_jax.model.record import LAYOUTS
 
 OPTIMIZERS = ("adamw", "adafactor")
 SCHEDULES = ("linear", "constant")
-
-
-def check_range(settings: object, least: float, most: float, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not least <= value <= most:
-            bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-            raise InputError(f"{type(settings).__name__}.{name} must be {bounds}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)

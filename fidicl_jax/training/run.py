@@ -59,7 +59,6 @@ class Run:
         with ExitStack() as stack:
             hosts.from_first(lambda: stack.enter_context(lock.holding(self.workdir)))
             start = self._open(stack)
-            stack.enter_context(self._stop.listening())
             if start and self.config.validates_at(start) and start not in self._scores:
                 self._validate(start)
             for _ in track(self._loop(start), self.config.training.steps - start):
@@ -88,7 +87,8 @@ class Run:
         dtype = runtime.resolve_dtype(config.training.dtype)
         layout = Layout.named(self.origin.layout, self.origin.tokenizer)
         memory = hosts.from_first(runtime.training_bytes)
-        self._trainer = trainer = Trainer(config, model, layout, self.mesh, dtype, memory)
+        cpu = jax.default_backend() == "cpu"
+        self._trainer = trainer = Trainer(config, model, layout, self.mesh, dtype, memory, cpu=cpu)
         log.info(
             "%s %s on %s, in %s; micro-batches of up to %d rows of %d tokens%s.",
             f"Resuming from step {start:,} of" if start else "Training",
@@ -102,6 +102,7 @@ class Run:
             state = self._checkpoints.state(start, trainer.step.abstract)
         else:
             state = trainer.step.start(params or trainer.random_params())
+        stack.enter_context(self._stop.listening())
         lines = hosts.from_first(lambda: read_lines(self.workdir / VALIDATION, start))
         self._scores |= {line["step"]: line["accuracy"] for line in lines}
         self._logs = Logs(self.workdir, start, stack) if hosts.is_first() else None

@@ -23,7 +23,7 @@ class State(NamedTuple):
 
 
 class Step:
-    """`accumulate` compiles once for each shape of micro-batch, and `apply` once."""
+    """Accumulating compiles once for each shape of micro-batch, and applying the sum once."""
 
     def __init__(
         self,
@@ -54,10 +54,10 @@ class Step:
         everywhere = sharding.along(mesh)
         self._moments = jax.jit(descent.init, out_shardings=where.moments)
         self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=where.trainable)
-        self.accumulate = jax.jit(
+        self._compiled_accumulate = jax.jit(
             self._accumulate, donate_argnums=0, out_shardings=(where.trainable, everywhere)
         )
-        self.apply = jax.jit(
+        self._compiled_apply = jax.jit(
             self._apply,
             donate_argnums=(0, 1, 2),
             out_shardings=(where.trainable, where.moments, where.trainable, everywhere),
@@ -78,15 +78,28 @@ class Step:
         by_batch, parts = sharding.along(self.mesh, "batch"), []
         for batch in batches:
             sharded = jax.tree.map(lambda part: sharding.upload(part, by_batch), batch)
-            grads, metrics = self.accumulate(
+            grads, metrics = self._compiled_accumulate(
                 grads, state.trainable, state.frozen, sharded, np.int32(seed), np.int32(step)
             )
             parts.append(metrics)
-        trainable, moments, self._grads, norms = self.apply(
+        trainable, moments, self._grads, norms = self._compiled_apply(
             state.trainable, state.moments, grads, np.float32(rate)
         )
         total = jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
         return State(trainable, state.frozen, moments), total | norms
+
+    def trace(self, batch: Any) -> tuple[jax.stages.Traced, jax.stages.Traced]:
+        """Accumulating and applying. Only the shapes of `batch` are read."""
+        by_batch, (trainable, frozen, moments) = sharding.along(self.mesh, "batch"), self.abstract
+        batch = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_batch), batch
+        )
+        return (
+            self._compiled_accumulate.trace(
+                trainable, trainable, frozen, batch, np.int32(0), np.int32(0)
+            ),
+            self._compiled_apply.trace(trainable, moments, trainable, np.float32(0)),
+        )
 
     def _accumulate(
         self, total: Params, trainable: Params, frozen: Params, batch: Any, seed: Array, step: Array

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.batch import build_batch
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
@@ -33,6 +34,8 @@ class Trainer:
         mesh: Mesh,
         dtype: jnp.dtype,
         device_bytes: int,
+        *,
+        cpu: bool = False,
     ) -> None:
         sharding.check_divides(model, mesh)
         self.run, self.mesh, self.dtype = run, mesh, dtype
@@ -65,9 +68,13 @@ class Trainer:
             )
         if tokens is None:
             tokens = room.tokens(remat=remat)
-            if mesh.devices.flat[0].platform == "cpu":  # where more only falls out of the caches
+            if cpu:  # where more only falls out of the caches
                 tokens = min(tokens, _AMPLE_TOKENS)
         self.remat, self.step, self.batcher = remat, step(remat=remat), batcher(tokens)
+
+    def trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
+        """The step's two programs, at the largest shape, from shapes alone."""
+        return self.step.trace(build_batch([], self.batcher.largest))
 
     def random_params(self) -> Params:
         """Made in place on each device, and the same on any mesh."""

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from fidicl_jax.model import weights
 from fidicl_jax.model.checkpoint import load_checkpoint
-from fidicl_jax.training import objectives, optimizers
+from fidicl_jax.training import cost, objectives, optimizers
 from fidicl_jax.training.config import Optimizer
 from tests.oracle import EOS, IN, MARK, OUT, Oracle
 from tests.training import cases
@@ -117,3 +118,19 @@ def test_three_updates_on_layers_of_unequal_scale(tiny_folder, tmp_path, name):
         change = (named[key] - before[key]).detach().numpy()
         error = tensor - named[key].detach().numpy()
         assert np.linalg.norm(error) < 0.01 * np.linalg.norm(change), key
+
+
+def test_needed_flops_are_what_pytorch_counts(checkpoint, tiny_folder):
+    one = cases.settings(count=1, queries=1)
+    episodes = cases.episodes(one)
+    oracle = Oracle(tiny_folder)
+    oracle.model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        their_loss(oracle, "fid", episodes, 1).backward()
+    laid = (
+        cases.trainer_for(checkpoint.tokenizer, checkpoint.model.config, one)
+        .batcher(episodes)
+        .episodes
+    )
+    ours = cost.needed_flops(checkpoint.model.config, laid)
+    assert ours == pytest.approx(counter.get_total_flops(), rel=1e-3)

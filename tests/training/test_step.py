@@ -16,8 +16,14 @@ from fidicl_jax.training.config import Batching, Model, Optimizer
 from tests.training import cases
 
 CONFIG = T5Config(
-    vocab_size=32128, d_model=16, d_ff=24, num_heads=4, head_size=4, encoder_layers=2, decoder_layers=1
-)  # fmt: skip
+    vocab_size=32128,
+    d_model=16,
+    d_ff=24,
+    num_heads=4,
+    head_size=4,
+    encoder_layers=2,
+    decoder_layers=1,
+)
 SETTINGS = cases.settings()
 # Adam's first update is only the gradient's signs, so the moments are compared too.
 TOLERANCE = {"atol": 2e-6, "rtol": 1e-4}

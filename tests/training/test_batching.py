@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fidicl_jax.data.episodes import Sampler
+from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.training import optimizers
+from fidicl_jax.training.batching import Batcher
+from fidicl_jax.training.config import Batching, Optimizer
+from tests import stores
+from tests.training import cases
+
+
+@settings(max_examples=60)
+@given(
+    fusion=st.sampled_from(list(METHODS)),
+    count=st.integers(1, 9),
+    shards=st.sampled_from([1, 2, 3, 64]),
+    tokens=st.integers(0, 600),
+    seed=st.integers(0, 99),
+)
+def test_every_cut_holds_the_same_update(checkpoint, fusion, count, shards, tokens, seed):
+    episodes = cases.settings(fusion, count=count)
+    layout = episodes.limited(Layout.named("paper", checkpoint.tokenizer))
+
+    def contents(batcher):
+        tokens, nodes = [], []
+        for batch in batcher(cases.episodes(episodes, seed)).batches:
+            (rows, length), largest = batch.rows.ids.shape, batcher.largest
+            assert rows * length <= largest.rows * largest.length
+            assert len(batch.weights) <= largest.nodes
+            of_tokens = batch.token_number, batch.token_group, batch.rows.ids
+            of_nodes = batch.node_number, *batch.node_groups.T, batch.targets, batch.weights
+            tokens += np.stack(of_tokens, -1)[batch.rows.segment >= 0].tolist()
+            nodes += np.stack(of_nodes, -1)[batch.weights > 0].tolist()
+        return sorted(tokens), sorted(nodes)
+
+    cut = Batcher(episodes, layout, Batching(), shards, tokens)
+    found = contents(cut)
+    assert found == contents(Batcher(episodes, layout, Batching(), 1, 10**6))
+    numbers = [one[0] for one in (*found[0], *found[1])]
+    assert sorted(numbers) == list(range(len(numbers)))
+    assert sum(node[-1] for node in found[1]) == pytest.approx(1)
+    for batch in cut(cases.episodes(episodes, seed)).batches:
+        assert len(batch.rows.ids) % shards == len(batch.weights) % shards == 0
+
+
+def test_mixtures_keep_their_shares_and_tasks_their_rates(checkpoint, tmp_path):
+    store = stores.small_store(tmp_path, checkpoint.tokenizer)
+    stores.add_task(store, "other", {"train": stores.examples(9)})
+    options = {"shots": 1, "queries": 1, "seed": 0}
+    sampler = Sampler(store, {"both": 4, "other": 1}, rates="size", **options)
+    assert sampler.chances == pytest.approx([0.08, 0.72, 0.2])
+    drawn = [sampler.episode(step).task for step in range(1000)]
+    assert drawn.count("other") == pytest.approx(200, abs=40)
+    assert [t.name for t in Sampler(store, "both", exclude=["few"], **options).tasks] == ["many"]
+    with pytest.raises(InputError, match="did you mean few"):
+        Sampler(store, "both", exclude=["fev"], **options)
+
+
+def test_the_papers_schedule():
+    rates = [optimizers.learning_rate(Optimizer(), 50_000, n) for n in (0, 1500, 3000, 26_500)]
+    assert rates == pytest.approx([0, 5e-5, 1e-4, 5e-5])
