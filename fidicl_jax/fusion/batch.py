@@ -149,7 +149,11 @@ def batch_log_probs(
         )
         return block(x, dropout.over(everywhere, on_tokens.flat()), least_block=NODE_BLOCK)
 
-    hidden = core.decode_nodes(model, batch.nodes, cross, dropout=on_nodes, remat=remat)
+    # Among themselves, nodes attend where they lie, so each device has a block of its own.
+    block = NODE_BLOCK * sharding.batch_shards(jax.typeof(states).sharding.mesh)
+    hidden = core.decode_nodes(
+        model, batch.nodes, cross, None, on_nodes, remat=remat, least_block=block
+    )
     logits = sharding.constrain(model.logits(hidden), "batch", "vocab")
     gold = jnp.where(jnp.arange(logits.shape[1]) == batch.targets[:, None], logits, 0).sum(1)
     return gold - jax.nn.logsumexp(logits, 1)

@@ -129,6 +129,7 @@ def decode_nodes(
     dropout: Dropout = NO_DROPOUT,
     *,
     remat: bool = False,
+    least_block: int = 1,
 ) -> Float[Array, "nodes embed"]:
     """Decodes one or more tries, laid end to end. `cross` gets its layer's part of `per_layer`."""
     depth, ancestors = nodes.depth, _ancestors(nodes.parent)
@@ -137,7 +138,7 @@ def decode_nodes(
         return model.decoder.position_bias(depth[block], depth) + attention.mask(ancestors[block])
 
     def layer_fn(layer: Layer, x: States, dropout: Dropout, extra: Any) -> States:
-        return layer(x, bias, dropout, partial(cross, layer.cross_attention, extra))
+        return layer(x, bias, dropout, partial(cross, layer.cross_attention, extra), least_block)
 
     return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer, remat=remat)
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.experimental import mesh_utils, multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.model.config import T5Config
@@ -61,9 +61,9 @@ def check_divides(config: T5Config, mesh: Mesh) -> None:
             )
 
 
-def batch_shards(mesh: Mesh) -> int:
+def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     """What a batch axis must be a multiple of."""
-    return mesh.shape[DATA] * mesh.shape[FSDP]
+    return mesh.shape.get(DATA, 1) * mesh.shape.get(FSDP, 1)
 
 
 def along(mesh: Mesh, *axes: str | None) -> NamedSharding:

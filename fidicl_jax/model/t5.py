@@ -107,11 +107,17 @@ class Layer(nnx.Module):
         self.feed_forward = FeedForward(config, new)
 
     def __call__(
-        self, x: States, bias: Bias, dropout: Dropout, cross: Cross | None = None
+        self,
+        x: States,
+        bias: Bias,
+        dropout: Dropout,
+        cross: Cross | None = None,
+        least_block: int = 1,
     ) -> States:
         normed = self.self_attention.norm(x)
         own = attention.projected(self.self_attention.keys_values(normed), bias)
-        x += dropout.at(0)(self.self_attention(normed, dropout.at(1).over(own, dropout)))
+        own = dropout.at(1).over(own, dropout)
+        x += dropout.at(0)(self.self_attention(normed, own, least_block=least_block))
         if cross is not None:
             x += dropout.at(2)(cross(self.cross_attention.norm(x), dropout.at(3)))
         return x + dropout.at(4)(self.feed_forward(x, dropout.at(5)))
