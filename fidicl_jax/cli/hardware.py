@@ -75,6 +75,11 @@ def join(args: argparse.Namespace) -> None:
         _connect(args.coordinator, args.processes, args.process_id)
     elif args.processes not in (None, 1):
         raise InputError("--processes needs --coordinator")
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # CPU processes wait for each other for ever unless their programs are the same down to
+        # the source paths in them, which differ with the install and in cached programs.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _connect(coordinator: str, count: int | None, number: int | None) -> None:

@@ -5,6 +5,7 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("fidicl-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     # Like Ctrl-C, a request to stop unwinds the stack, which removes half-written files.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         for name, summary in COMMANDS.items():
             # Abbreviated flags would break as soon as a later release added a similar one.
@@ -54,14 +55,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         terminal.say("interrupted")
         return _leave(128 + signal.SIGINT)
+    except _Terminated as stop:
+        raise SystemExit(_leave(128 + signal.SIGTERM)) from stop
+    except Exception:
+        if _among_others():
+            traceback.print_exc()
+            _leave(1)
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
 
 
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _among_others() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
 def _leave(status: int) -> int:
     """A normal exit would wait minutes for the other processes, while they wait for this one."""
-    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+    if _among_others():
         sys.stderr.flush()
         os._exit(status)
     return status

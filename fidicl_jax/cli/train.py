@@ -11,7 +11,7 @@ from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.summary import listed
 from fidicl_jax.evaluation.validation import StoreValidator
 from fidicl_jax.model import runtime
-from fidicl_jax.paths import as_path
+from fidicl_jax.paths import as_path, is_remote
 from fidicl_jax.training.loop import Line
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.run import Run
@@ -19,7 +19,7 @@ from fidicl_jax.training.stopping import Stopped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workdir", metavar="DIR", help="a folder or a bucket's URL for the run")
+    parser.add_argument("--workdir", metavar="DIR", help="a folder or a gs:// URL for the run")
     parser.add_argument("--dtype", help="to compute in: auto (default), float32 or bfloat16")
     hardware.add_arguments(parser)
     task_setup.add_arguments(parser)
@@ -31,6 +31,10 @@ def run(args: argparse.Namespace) -> None:
     devices = run_setup.make_hardware(args)
     if not config.training.workdir:
         raise InputError("name the work folder with --workdir")
+    if is_remote(config.training.workdir) and not config.training.workdir.startswith("gs://"):
+        raise InputError(
+            "a work folder is local or gs://, the one kind of bucket that Orbax writes"
+        )
     workdir = as_path(config.training.workdir)
     hardware.join(args)
     devices.check()

@@ -95,7 +95,8 @@ def build_batch(episodes: Sequence[LaidOut], shape: Shape) -> Batch:
         raise ValueError(f"the episodes do not fit {shape}")
     places = iter(packer.tokens([group for episode in episodes for group in episode.groups]))
     group, number = np.full((2, rows.ids.size), NONE, np.int32)
-    nodes, weights = [], []
+    nodes: list[tuple[int, ...]] = []
+    weights: list[float] = []
     for episode in episodes:
         count = episode.first
         for offset in range(len(episode.groups)):

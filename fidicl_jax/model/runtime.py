@@ -76,10 +76,7 @@ def matmul_ceiling(dtype: DTypeLike) -> float:
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has given it a folder already."""
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        # Several CPU processes deadlock in a program that comes from the cache.
-        jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = cache_dir() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         # The default of a second would skip most of a small model's programs.

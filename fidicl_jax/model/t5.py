@@ -166,7 +166,7 @@ class Stack(nnx.Module):
             np.where(member, span, -reach).max(1),
         )
         offset = jnp.clip(keys[None, :] - queries[:, None], -reach, reach)
-        inside = (first[:, None, None] <= offset) & (offset <= last[:, None, None])
+        inside = (offset >= first[:, None, None]) & (offset <= last[:, None, None])
         return product("bnk,bh->hnk", inside, self.position_table[...])
 
 

@@ -63,13 +63,11 @@ class Batcher:
         laid = lay_out(episodes, settings.method, self._layout, settings.loss_group)
         groups: list[list[LaidOut]] = []
         for episode in sorted(laid, key=lambda one: -one.tokens):
-            if roomy := next((group for group in groups if self._shape([*group, episode])), None):
+            if roomy := next((group for group in groups if self._fits([*group, episode])), None):
                 roomy.append(episode)
             else:
                 groups.append([episode])
-        return Update(
-            laid, [build_batch(group, self._shape(group) or self.largest) for group in groups]
-        )
+        return Update(laid, [build_batch(group, self._shape(group)) for group in groups])
 
     @property
     def _lengths(self) -> list[int]:
@@ -81,17 +79,21 @@ class Batcher:
         most = self._segments * self._settings.count
         return _round_up(np.clip(budget, self._segments, most), self._shards)
 
-    def _shape(self, episodes: Sequence[LaidOut]) -> Shape | None:
-        """The smallest that holds these episodes, if any does."""
+    def _needs(self, episodes: Sequence[LaidOut]) -> Shape:
         sizes = [len(segment) for episode in episodes for segment in episode.segments]
         length = next(length for length in self._lengths if length >= max(sizes))
-        full, steps = self._rows(length), self._batching.row_sizes
+        return Shape(rows_needed(sizes, length), length, sum(one.nodes for one in episodes))
+
+    def _fits(self, episodes: Sequence[LaidOut]) -> bool:
+        needs = self._needs(episodes)
+        return needs.rows <= self._rows(needs.length) and needs.nodes <= self._nodes[-1]
+
+    def _shape(self, episodes: Sequence[LaidOut]) -> Shape:
+        """The smallest that holds these episodes."""
+        needs, steps = self._needs(episodes), self._batching.row_sizes
+        full = self._rows(needs.length)
         rows = [_round_up(full * (n + 1) / steps, self._shards) for n in range(steps)]
-        wanted_rows, wanted_nodes = rows_needed(sizes, length), sum(one.nodes for one in episodes)
-        if wanted_rows > full or wanted_nodes > self._nodes[-1]:
-            return None
-        return Shape(
-            next(count for count in rows if count >= wanted_rows),
-            length,
-            next(count for count in self._nodes if count >= wanted_nodes),
+        return needs._replace(
+            rows=next(count for count in rows if count >= needs.rows),
+            nodes=next(count for count in self._nodes if count >= needs.nodes),
         )

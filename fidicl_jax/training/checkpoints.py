@@ -81,9 +81,8 @@ class Checkpoints:
         )
 
     def _restore(self, step: int, item: str, how: Any) -> Any:
-        with self._blaming(
-            f"read step {step} of", "; delete that step to resume from an earlier one"
-        ):
+        remedy = "; if that step is damaged, move it away to resume from an earlier one"
+        with self._blaming(f"read step {step} of", remedy):
             return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
 
     @contextmanager

@@ -25,6 +25,8 @@ class Model:
 
     def __post_init__(self) -> None:
         check_range(self, 0, 0.99, "dropout_rate")
+        if self.shape and self.shape.dropout_rate != T5Config.dropout_rate:
+            raise InputError("set Model.dropout_rate, not T5Config.dropout_rate")
         if self.pretrained is None and self.shape is None:
             raise InputError("name a run with --gin_file, or a model with Model.pretrained")
 

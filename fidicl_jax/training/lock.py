@@ -16,64 +16,76 @@ RENEW_SECONDS = 5.0
 _MISSED = 6  # renewals, after which a lease's holder counts as dead
 
 
-def _in_use(folder: Path) -> InputError:
-    return InputError(f"another run is using {folder}; stop it, or name another work folder")
+class FolderLock:
+    """A bucket has no locks, so there a run keeps changing a lease file. No clocks are compared."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lease = folder, folder / ".lease"
+        self._holder = secrets.token_hex(8)
+        self._leased = False
 
-@contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    make_folder(folder)
-    if is_remote(folder):
-        with _lease(folder):
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        make_folder(self._folder)
+        with self._renewing() if is_remote(self._folder) else self._locking():
             yield
-        return
-    # The system drops this lock when its process dies, however that happens.
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise _in_use(folder) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
+    def check(self) -> None:
+        """A run that was out of reach for too long may have lost its lease."""
+        if self._leased and not self._read().startswith(self._holder):
+            raise self._in_use()
 
-@contextmanager
-def _lease(folder: Path) -> Iterator[None]:
-    """A bucket has no locks, so a run keeps changing a file. No clocks are compared."""
-    path, done = folder / ".lease", threading.Event()
+    @contextmanager
+    def _locking(self) -> Iterator[None]:
+        # The system drops this lock when its process dies, however that happens.
+        lock = filelock.FileLock(self._folder / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise self._in_use() from None
+        try:
+            yield
+        finally:
+            lock.release()
 
-    def read() -> str:
-        with reaching(path):
-            return path.read_text() if path.exists() else ""
+    @contextmanager
+    def _renewing(self) -> Iterator[None]:
+        def renew() -> None:
+            while not done.wait(RENEW_SECONDS):
+                with suppress(InputError):  # the next may get through
+                    self._write(self._holder + secrets.token_hex(8))
 
-    def write(text: str) -> str:
-        with reaching(path):
-            path.write_text(text)
-        return text
+        if found := self._read():
+            self._watch(found, _MISSED * RENEW_SECONDS)
+        self._write(self._holder)
+        # Of two runs that start together, the one that wrote last goes on.
+        self._watch(self._holder, RENEW_SECONDS / 2)
+        self._leased, done = True, threading.Event()
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewer.join()
+            with suppress(InputError):
+                self._write("")
+            self._leased = False
 
-    def watch(text: str, seconds: float) -> None:
+    def _watch(self, text: str, seconds: float) -> None:
         for _ in range(round(5 * seconds / RENEW_SECONDS)):
             time.sleep(RENEW_SECONDS / 5)
-            if read() not in (text, ""):
-                raise _in_use(folder)
+            if self._read() not in (text, ""):
+                raise self._in_use()
 
-    def renew() -> None:
-        while not done.wait(RENEW_SECONDS):
-            with suppress(InputError):  # the next may get through
-                write(secrets.token_hex())
+    def _read(self) -> str:
+        with reaching(self._lease):
+            return self._lease.read_text() if self._lease.exists() else ""
 
-    if found := read():
-        watch(found, _MISSED * RENEW_SECONDS)
-    # Of two runs that start together, the one that wrote last goes on.
-    watch(write(secrets.token_hex()), RENEW_SECONDS / 2)
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        done.set()
-        renewer.join()
-        with suppress(InputError):
-            write("")
+    def _write(self, text: str) -> None:
+        self.check()
+        with reaching(self._lease):
+            self._lease.write_text(text)
+
+    def _in_use(self) -> InputError:
+        return InputError(f"another run is using {self._folder}; stop it, or name another folder")

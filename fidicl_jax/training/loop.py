@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ _AHEAD = 4  # updates
 Line = dict[str, float]
 
 
-def updates(trainer: Trainer, sampler: Sampler, start: int) -> Iterator[Update]:
+def updates(trainer: Trainer, sampler: Sampler, start: int) -> Generator[Update, None, None]:
     """Those after `start`, built on a thread while the devices work."""
     run = trainer.run
 
@@ -89,7 +89,7 @@ class Loop:
                     trace.enter_context(self.logs.profiling())
                 asked = time.monotonic()
                 update = next(feed)
-                self._meter.sums["wait"] += time.monotonic() - asked
+                self._meter.sums.update({"wait": time.monotonic() - asked})
                 rate = optimizers.learning_rate(run.optimizer, training.steps, step - 1)
                 self.state, metrics = self.trainer.step(
                     self.state, update.batches, training.seed, step, rate
@@ -115,7 +115,7 @@ class Loop:
         if broken := [name for name in ("loss", *values) if not math.isfinite(values[name])]:
             raise InputError(
                 f"{broken[0]} is {values[broken[0]]} at step {step:,}, which was not saved; "
-                "lower Optimizer.learning_rate, or check the starting weights"
+                "start again in another work folder, with a lower Optimizer.learning_rate"
             )
         self._meter.sums.update(
             steps=1,

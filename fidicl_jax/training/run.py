@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
@@ -20,6 +21,7 @@ from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint, export_checkpoint, load_checkpoint
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.record import Record
+from fidicl_jax.paths import is_remote, reaching
 from fidicl_jax.training import lock
 from fidicl_jax.training.checkpoints import Checkpoints
 from fidicl_jax.training.config import RunConfig
@@ -57,7 +59,9 @@ class Run:
     def __call__(self, track: Track = lambda lines, total: lines) -> Path:
         """Gives the exported folder, or raises `Stopped`. Every process calls this alike."""
         with ExitStack() as stack:
-            hosts.from_first(lambda: stack.enter_context(lock.holding(self.workdir)))
+            self._check_agreed()
+            self._lock = lock.FolderLock(self.workdir)
+            hosts.from_first(lambda: stack.enter_context(self._lock.held()))
             start = self._open(stack)
             if start and self.config.validates_at(start) and start not in self._scores:
                 self._validate(start)
@@ -74,7 +78,7 @@ class Run:
             self.workdir / CHECKPOINTS, config.training.keep, self._best
         )
         stack.callback(self._finish_saving)
-        start = hosts.from_first(lambda: max(self._checkpoints.steps, default=0))
+        start = hosts.from_first(self._find_start)
         model, params = self.origin.shape, None
         if start:
             saved = self._checkpoints.record(start)
@@ -121,13 +125,29 @@ class Run:
             "the hash of the validation data": self.validator and self.validator.fingerprint,
         }
 
+    def _check_agreed(self) -> None:
+        """Each process uploads its slice of a batch, so all must build the same one."""
+        own = json.loads(json.dumps(self.config.settings() | self._meaning()))
+        del own["Training.workdir"]  # which each host may mount elsewhere
+        changes = _changes(hosts.from_first(lambda: own), own)
+        if jax.process_count() > 1 and hosts.largest(len(changes)):
+            detail = f"; on the first, {'; '.join(changes)} here" if changes else ""
+            raise InputError(f"the processes have different settings or data{detail}")
+
+    def _find_start(self) -> int:
+        with reaching(self.workdir):
+            if not self._checkpoints.steps and (self.workdir / EXPORT).exists():
+                raise InputError(
+                    f"{self.workdir} has an export but no checkpoint, and a new run would replace "
+                    "it; name another work folder"
+                )
+        if not is_remote(self.workdir):
+            for unfinished in self.workdir.glob(f".{EXPORT}-*"):
+                shutil.rmtree(unfinished)
+        return max(self._checkpoints.steps, default=0)
+
     def _check_same(self, saved: dict[str, Any]) -> None:
-        before = saved["meaning"]
-        if changes := [
-            f"{name} was {before[name]!r}, and is {value!r}"
-            for name, value in self._meaning().items()
-            if before.get(name, value) != value
-        ]:
+        if changes := _changes(saved["meaning"], self._meaning()):
             raise InputError(
                 f"{self.workdir} holds another run ({'; '.join(changes)}); "
                 "restore the settings, or name another work folder"
@@ -136,6 +156,7 @@ class Run:
             raise InputError(f"{self.workdir} is at step {saved['step']:,}, past Training.steps")
 
     def _pause(self, step: int, signal: int) -> None:
+        self._lock.check()
         # The log goes first: a resume cuts off lines past its checkpoint, but cannot make any up.
         if self._logs:
             self._logs.flush()
@@ -195,8 +216,8 @@ class Run:
 
     def _write_summary(self, exported: dict[str, Any] | None) -> None:
         if hosts.is_first():
-            content = {"settings": self.config.settings(), "absent": self.sampler.absent}
-            content["exported"] = exported
+            absent = self.sampler.absent
+            content = {"settings": self.config.settings(), "absent": absent, "exported": exported}
             write_versioned(self.workdir / SUMMARY, FORMAT_VERSION, content, indent=1)
 
     def _finish_saving(self) -> None:
@@ -204,3 +225,11 @@ class Run:
         with suppress(InputError):
             if jax.process_count() == 1:  # others may be gone, and a save would wait for them
                 self._checkpoints.wait()
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} was {before[name]!r}, and is {value!r}"
+        for name, value in now.items()
+        if before.get(name, value) != value
+    ]

@@ -40,8 +40,8 @@ class Step:
 
         def place(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
             # A moment lies where its parameter does. Adafactor's factored ones are small.
-            name = next((key.key for key in path if getattr(key, "key", None) in axes), None)
-            whole = name is not None and leaf.shape == shapes[name].shape
+            name = next((key.key for key in path if getattr(key, "key", None) in axes), "")
+            whole = name and leaf.shape == shapes[name].shape
             return sharding.along(mesh, *axes[name]) if whole else sharding.along(mesh)
 
         state = jax.eval_shape(

@@ -259,10 +259,13 @@ def test_a_finished_run_trains_no_more(command, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "moved")
     assert main(command(folder, "--gin.Training.log_every=3")) == 0
     assert lines(folder) == lines(unbroken)
+    shutil.rmtree(folder / "checkpoints")
+    assert main(command(folder)) == 1
+    assert lines(folder) == lines(unbroken)
 
 
 def test_a_live_folder_is_refused(command, tmp_path, capsys):
-    with lock.holding(tmp_path):
+    with lock.FolderLock(tmp_path).held():
         assert main(command(tmp_path)) == 1
     assert "another run is using" in capsys.readouterr().err
 
@@ -270,8 +273,13 @@ def test_a_live_folder_is_refused(command, tmp_path, capsys):
 def test_a_bucket_is_held_only_while_its_lease_is_renewed(monkeypatch, tmp_path):
     monkeypatch.setattr(lock, "RENEW_SECONDS", 0.1)
     folder = as_path(f"memory://{tmp_path.name}/run")
-    with lock.holding(folder), pytest.raises(InputError, match="another run"), lock.holding(folder):
+    first, second = lock.FolderLock(folder), lock.FolderLock(folder)
+    with first.held(), pytest.raises(InputError, match="another run"), second.held():
         pass
     (folder / ".lease").write_text("of a run that was killed")
-    with lock.holding(folder):
-        assert (folder / ".lease").read_text() != "of a run that was killed"
+    with second.held():
+        second.check()
+        (folder / ".lease").write_text("of a run that took this one for dead")
+        with pytest.raises(InputError, match="another run"):
+            second.check()
+    assert (folder / ".lease").read_text()
