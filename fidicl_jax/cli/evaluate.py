@@ -1,34 +1,19 @@
 """Run the paper's evaluation protocol. Run it again to resume, or to add tasks and methods."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from fidicl_jax import hosts
 from fidicl_jax.cli import gin_files, hardware, options, report, run_setup, task_setup, terminal
+from fidicl_jax.cli.run_setup import Evaluation
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.runtime import resolve_dtype
 from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import DEFAULT_MODEL, READOUT, Settings, open_model
-
-gin_files.configurable(Protocol)
-
-
-@gin_files.configurable
-@dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    model: str = DEFAULT_MODEL
-    dtype: str = "auto"
-    fusion: str | Sequence[str] = ("auto",)
-    layout: str | None = None
-    ensemble_rule: str | None = None
-    length_normalize: bool | None = None
-    output: str | None = None
-    build: bool = True
+from fidicl_jax.predict.settings import READOUT, Settings, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     if not config.output:
         raise InputError("name the result folder with --output")
     output = as_path(config.output)
-    fusions = [config.fusion] if isinstance(config.fusion, str) else config.fusion
+    fusions = config.fusions
     rules = {
         name: getattr(config, name) for name in ("layout", "ensemble_rule", "length_normalize")
     }

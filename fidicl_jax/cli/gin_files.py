@@ -47,15 +47,21 @@ def parse(files: Sequence[str], bindings: Sequence[str]) -> None:
         logging.disable(quiet)
 
 
-def make(cls: Any, flags: argparse.Namespace | None = None) -> Any:
+def make(cls: Any, flags: argparse.Namespace | None = None, scope: str = "") -> Any:
     """An instance from gin's bindings, with the flags that were given on top."""
     given = {name: getattr(flags, name, None) for name in inspect.signature(cls).parameters}
     try:
-        bound = gin.get_bindings(f"fidicl.{cls.__name__}")
+        bound = gin.get_bindings(f"{scope}/fidicl.{cls.__name__}".lstrip("/"))
     except (TypeError, ValueError) as error:
         raise _explained(error) from None
     _check_types(cls, bound)
     return cls(**bound | {name: value for name, value in given.items() if value is not None})
+
+
+def scopes(cls: type) -> list[str]:
+    """Those in which `cls` has a binding."""
+    found = re.findall(rf"^([\w.]+)/(?:fidicl\.)?{cls.__name__}\.", gin.config_str(), re.MULTILINE)
+    return list(dict.fromkeys(found))
 
 
 def _check_types(cls: type, values: Mapping[str, Any]) -> None:

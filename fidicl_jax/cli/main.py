@@ -18,6 +18,9 @@ COMMANDS = {
     "tasks": "list, show and build the registered tasks",
     "train": "meta-train a model from gin files",
     "evaluate": "run the paper's evaluation protocol",
+    "study": "run many trainings and evaluations from one gin file",
+    "plan": "check that a training run fits hardware that is absent",
+    "launch": "run a command on a TPU pod, a GPU host or Slurm",
     "report": "tabulate and chart result folders beside the paper's figures",
 }
 

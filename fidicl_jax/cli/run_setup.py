@@ -1,17 +1,59 @@
-"""The gin names of runs and hardware, for the commands that read their files."""
+"""The gin names of runs, evaluations and studies. One file may hold them all, for any command."""
 
 import argparse
-from typing import get_type_hints
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_type_hints
 
 from fidicl_jax.cli import gin_files
 from fidicl_jax.cli.hardware import Hardware
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.predict.settings import DEFAULT_MODEL
 from fidicl_jax.training.config import RunConfig
 
 _PARTS = {name: gin_files.configurable(cls) for name, cls in get_type_hints(RunConfig).items()}
-gin_files.configurable(T5Config)
-gin_files.configurable(Hardware)
+for _cls in (T5Config, Hardware, Protocol):
+    gin_files.configurable(_cls)
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    model: str = DEFAULT_MODEL
+    dtype: str = "auto"
+    fusion: str | Sequence[str] = ("auto",)
+    layout: str | None = None
+    ensemble_rule: str | None = None
+    length_normalize: bool | None = None
+    output: str | None = None
+    build: bool = True
+
+    @property
+    def fusions(self) -> Sequence[str]:
+        return [self.fusion] if isinstance(self.fusion, str) else self.fusion
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One of a study's runs, or a grid of them. Its gin scope is its name."""
+
+    train: str | Sequence[str] | None = None
+    evaluate: str | Sequence[str] | None = None
+    model: str | None = None
+    start: str | None = None
+    best_of: Sequence[str] = ()
+    bindings: Mapping[str, Any] = field(default_factory=dict)
+    grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    paper: str | None = None
+
+
+@gin_files.configurable
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    runs: Sequence[str] = ()
+    baseline: str | None = None
 
 
 def make_run(args: argparse.Namespace) -> RunConfig:

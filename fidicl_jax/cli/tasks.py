@@ -3,20 +3,24 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from fidicl_jax.cli import gin_files, options, run_setup, task_setup, terminal
-from fidicl_jax.cli.evaluate import Evaluation
+from fidicl_jax.cli.run_setup import Evaluation
+from fidicl_jax.cli.studies.expansion import expand, first_model
 from fidicl_jax.data import transfer
+from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.fusion.layout import Arrangement, Layout
 from fidicl_jax.fusion.methods import get_method
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
+from fidicl_jax.model.tokenizer import Tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mixture",
         type=options.names,
         metavar="NAMES",
-        help="default: all that the --gin_file run reads",
+        help="default: all that the --gin_file run or study reads",
     )
     build.add_argument("--publish", metavar="URL", help="copy the store to a folder or a bucket")
     for action, handler in ((listing, _list), (show, _show), (build, _build)):
@@ -103,21 +107,43 @@ def _build(args: argparse.Namespace, data: task_setup.Data) -> None:
     if data.store and "://" in data.store:
         raise InputError("a store is built in a folder; copy it to a URL with --publish")
     data = replace(data, workers=data.workers or min(os.cpu_count() or 1, 16))
-    names, model, skip_absent = args.tasks, gin_files.make(Evaluation, args).model, args.skip_absent
-    if not names:
-        if not args.gin_file:
-            raise InputError("name the tasks with --tasks, or a training run with --gin_file")
-        run = run_setup.make_run(args)
-        names, skip_absent = run_setup.task_names(run), run.training.skip_absent
-        model = args.model or run.model.pretrained or run.model.tokenizer
-    store = data.open_store(load_tokenizer(model), names, build=True, skip_absent=bool(skip_absent))
-    for name in names:
-        selection = store.select(name)
-        receipts = [receipt for task in selection.tasks for receipt in task.splits.values()]
-        rows, skipped = sum(one.rows for one in receipts), sum(one.skipped for one in receipts)
-        print(f"{name}: {len(selection.tasks):,} tasks, {rows:,} rows, {skipped:,} skipped")
-        if selection.absent:
-            warn(f"{name} was built without {', '.join(selection.absent)}")
-    if args.publish:
-        transfer.publish(store, names, args.publish)
+    wanted, skip_absent = _wanted(args)
+    by_tokenizer: dict[str, tuple[Tokenizer, dict[str, None]]] = {}
+    for model, names in wanted:
+        tokenizer = load_tokenizer(args.model or model)
+        by_tokenizer.setdefault(tokenizer.fingerprint, (tokenizer, {}))[1].update(
+            dict.fromkeys(names)
+        )
+    for tokenizer, unique in by_tokenizer.values():
+        store = data.open_store(tokenizer, list(unique), build=True, skip_absent=skip_absent)
+        for name in unique:
+            _print_built(store, name)
+        if args.publish:
+            transfer.publish(store, list(unique), args.publish)
     print(f"The store is {store.root}" + (f", published to {args.publish}" if args.publish else ""))
+
+
+def _wanted(args: argparse.Namespace) -> tuple[list[tuple[str, Sequence[str]]], bool]:
+    """Each model with the tasks to build for it, and whether absent ones may be skipped."""
+    if args.tasks:
+        return [(gin_files.make(Evaluation, args).model, args.tasks)], bool(args.skip_absent)
+    if gin_files.make(run_setup.Study).runs:
+        jobs = expand(args)[0]
+        settings = [job.record.settings for job in jobs.values()]
+        skipping = ("Training.skip_absent", "Protocol.skip_absent")
+        skip = any(one.get(name) for one in settings for name in skipping)
+        return [(first_model(job, jobs), job.tasks) for job in jobs.values()], skip
+    if not args.gin_file:
+        raise InputError("name the tasks with --tasks, or a run or a study with --gin_file")
+    run = run_setup.make_run(args)
+    model = run.model.pretrained or run.model.tokenizer
+    return [(model, run_setup.task_names(run))], run.training.skip_absent
+
+
+def _print_built(store: Store, name: str) -> None:
+    selection = store.select(name)
+    receipts = [receipt for task in selection.tasks for receipt in task.splits.values()]
+    rows, skipped = sum(one.rows for one in receipts), sum(one.skipped for one in receipts)
+    print(f"{name}: {len(selection.tasks):,} tasks, {rows:,} rows, {skipped:,} skipped")
+    if selection.absent:
+        warn(f"{name} was built without {', '.join(selection.absent)}")

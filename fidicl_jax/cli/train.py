@@ -11,11 +11,11 @@ from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.summary import listed
 from fidicl_jax.evaluation.validation import StoreValidator
 from fidicl_jax.model import runtime
-from fidicl_jax.paths import as_path, is_remote
 from fidicl_jax.training.loop import Line
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.run import Run
 from fidicl_jax.training.stopping import Stopped
+from fidicl_jax.training.summary import work_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +29,7 @@ def run(args: argparse.Namespace) -> None:
     gin_files.parse(args.gin_file, args.gin_bindings)
     config, data = run_setup.make_run(args), gin_files.make(task_setup.Data, args)
     devices = run_setup.make_hardware(args)
-    if not config.training.workdir:
-        raise InputError("name the work folder with --workdir")
-    if is_remote(config.training.workdir) and not config.training.workdir.startswith("gs://"):
-        raise InputError(
-            "a work folder is local or gs://, the one kind of bucket that Orbax writes"
-        )
-    workdir = as_path(config.training.workdir)
+    workdir = work_folder(config.training.workdir)
     hardware.join(args)
     devices.check()
     runtime.resolve_dtype(config.training.dtype)

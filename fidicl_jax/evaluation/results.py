@@ -29,6 +29,9 @@ class Cell(NamedTuple):
     perturbation: str
 
 
+COLUMNS = ("model", *Cell._fields, "scored", "skipped", "accuracy")
+
+
 class Result(NamedTuple):
     """For each query: its row in the source, the right choice, and every choice's score."""
 
@@ -110,7 +113,7 @@ class ResultFolder:
             temporary.open("w", encoding="utf-8", newline="") as file,
         ):
             writer = csv.writer(file)
-            writer.writerow(["model", *Cell._fields, "scored", "skipped", "accuracy"])
+            writer.writerow(COLUMNS)
             writer.writerows(map(defused, [model, *line]) for line in sorted(map(tuple, lines)))
 
 

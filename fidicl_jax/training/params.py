@@ -41,6 +41,10 @@ class Skeleton:
     def axes(self) -> dict[str, tuple[str, ...]]:
         return {name: param.axes for name, param in _named(self.abstract).items()}
 
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.abstract))
+
     def model(self, params: Mapping[str, Any]) -> T5:
         return jax.tree.unflatten(jax.tree.structure(self.abstract), map(params.get, self.axes))
 

@@ -22,7 +22,7 @@ from fidicl_jax.model.checkpoint import Checkpoint, export_checkpoint, load_chec
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.record import Record
 from fidicl_jax.paths import is_remote, reaching
-from fidicl_jax.training import lock
+from fidicl_jax.training import lock, summary
 from fidicl_jax.training.checkpoints import Checkpoints
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.logs import VALIDATION, Logs, read_lines
@@ -30,13 +30,11 @@ from fidicl_jax.training.loop import Line, Loop
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.params import Params, params_of
 from fidicl_jax.training.stopping import Stopped, StopRequest
+from fidicl_jax.training.summary import CHECKPOINTS, EXPORT
 from fidicl_jax.training.trainer import Trainer
-from fidicl_jax.versioned import write_versioned
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-SUMMARY, CHECKPOINTS, EXPORT = "training.json", "checkpoints", "export"
 Track = Callable[[Iterator[Line], int], Iterable[Line]]
 
 
@@ -216,9 +214,8 @@ class Run:
 
     def _write_summary(self, exported: dict[str, Any] | None) -> None:
         if hosts.is_first():
-            absent = self.sampler.absent
-            content = {"settings": self.config.settings(), "absent": absent, "exported": exported}
-            write_versioned(self.workdir / SUMMARY, FORMAT_VERSION, content, indent=1)
+            settings, absent = self.config.settings(), self.sampler.absent
+            summary.write(self.workdir, settings=settings, absent=absent, exported=exported)
 
     def _finish_saving(self) -> None:
         """After a failure, a save that is under way is still good. Its own failure is not news."""

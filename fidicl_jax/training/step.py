@@ -1,5 +1,6 @@
 """One update, compiled for a mesh. It does no I/O."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,12 @@ class State(NamedTuple):
     trainable: Params
     frozen: Params
     moments: optax.OptState
+
+
+def device_bytes(tree: Any) -> int:
+    """What each device holds of these sharded arrays."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 class Step:

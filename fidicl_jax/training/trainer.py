@@ -1,6 +1,5 @@
 """Puts a run's settings together, for a mesh, into a batcher and a step. It touches no weights."""
 
-import math
 from dataclasses import replace
 
 import jax
@@ -19,7 +18,7 @@ from fidicl_jax.training.batching import Batcher
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.cost import Room
 from fidicl_jax.training.params import Params, Skeleton, params_of
-from fidicl_jax.training.step import Step
+from fidicl_jax.training.step import Step, device_bytes
 
 # A micro-batch of this many tokens a device keeps it busy, so more is not worth recomputing for.
 _AMPLE_TOKENS = 4096
@@ -33,7 +32,7 @@ class Trainer:
         layout: Layout,
         mesh: Mesh,
         dtype: jnp.dtype,
-        device_bytes: int,
+        memory: int,
         *,
         cpu: bool = False,
     ) -> None:
@@ -55,11 +54,8 @@ class Trainer:
             limited = run.episodes.limited(layout)
             return Batcher(run.episodes, limited, run.batching, sharding.batch_shards(mesh), tokens)
 
-        self.state_bytes = sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(step(remat=False).abstract)
-        )
-        room = Room(model, mesh, device_bytes, self.state_bytes)
+        self.state_bytes = device_bytes(step(remat=False).abstract)
+        room = Room(model, mesh, memory, self.state_bytes)
         tokens, remat = run.batching.tokens_per_device, run.batching.remat
         if remat is None:
             least = batcher(tokens or _AMPLE_TOKENS).largest

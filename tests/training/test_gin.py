@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from fidicl_jax.cli import evaluate, gin_files, run_setup  # noqa: F401  (registers its gin names)
+from fidicl_jax.cli import gin_files, run_setup
 from fidicl_jax.data import paper
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding

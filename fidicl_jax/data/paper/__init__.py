@@ -4,7 +4,9 @@
 `results.csv` has the accuracies, in percent, of the paper's Tables 7 to 11.
 """
 
+import csv
 import json
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,3 +30,13 @@ TRAIN_TEMPLATES: dict[str, list[str]] = _LISTS["train"]
 HELD_OUT = {name: HeldOut(**facts) for name, facts in _LISTS["held_out"].items()}
 BIGBENCH: list[str] = _LISTS["bigbench"]
 SUITES: dict[str, list[str]] = _LISTS["suites"] | {"bigbench_valid": BIGBENCH}
+
+
+@cache
+def starting_points() -> list[str]:
+    """Of the models in the paper's tables, as "size/init"."""
+    rows = csv.DictReader(RESULTS.read_text(encoding="utf-8").splitlines())
+    found = {
+        f"{row['size']}/{row['init']}" for row in rows if row["init"] not in ("none", "quoted")
+    }
+    return sorted(found)

@@ -1,0 +1,1 @@
+"""What `fidicl study` is made of."""

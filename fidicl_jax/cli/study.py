@@ -1,0 +1,64 @@
+"""Run a study: trainings, selections and evaluations from one gin file. Run it again to resume."""
+
+import argparse
+from contextlib import nullcontext
+
+from fidicl_jax.cli import hardware, report, task_setup, terminal
+from fidicl_jax.cli.studies import processes
+from fidicl_jax.cli.studies.expansion import Job, expand
+from fidicl_jax.cli.studies.schedule import Schedule
+from fidicl_jax.errors import InputError
+from fidicl_jax.evaluation.study_folder import FINISHED, StudyFolder
+from fidicl_jax.evaluation.summary import listed
+from fidicl_jax.paths import is_remote
+from fidicl_jax.training import lock, summary
+
+_PASSED_ON = (
+    *("data_dir", "store", "max_rows", "workers", "dtype"),
+    *("fsdp", "tensor", "devices", "coordinator", "processes", "process_id"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workdir", metavar="DIR", help="a folder or a gs:// URL for the study")
+    add("--dry-run", action="store_true", help="check and list the runs, and start none")
+    add("--dtype", help="for every run: auto (default), float32 or bfloat16")
+    hardware.add_arguments(parser)
+    task_setup.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    jobs, baseline = expand(args)
+    if args.dry_run:
+        for name, job in jobs.items():
+            print(terminal.plain(f"{name}: {_describe(job)}"))
+        return
+    path = summary.work_folder(args.workdir)
+    folder = StudyFolder(path if is_remote(path) else path.absolute())
+    flags = [
+        f"--{name.replace('_', '-')}={getattr(args, name)}"
+        for name in _PASSED_ON
+        if getattr(args, name) is not None
+    ]
+    flags += [f"--module={name}" for name in args.modules or ()]
+    flags += ["--skip-absent"] * bool(args.skip_absent)
+    # On several hosts each runs the study, and their commands join up, one run at a time.
+    alone, first = args.coordinator is None, not args.process_id
+    children = processes.Processes(processes.visible_gpus() if alone else [])
+    with lock.FolderLock(folder.path).held() if alone else nullcontext():
+        Schedule(jobs, baseline, folder, flags, children, writes=first)()
+    if first:
+        report.print_summary([folder.path])
+        terminal.say(f"Wrote {path / 'results.csv'}. For charts: fidicl report {path}")
+    if left := [name for name, job in jobs.items() if job.record.status != FINISHED]:
+        raise InputError(f"these runs did not finish: {listed(left)}; the same command tries again")
+
+
+def _describe(job: Job) -> str:
+    record, steps = job.record, []
+    if record.candidates:
+        steps.append(f"select among {', '.join(record.candidates)}")
+    steps += [f"{command} {files[0]}" for command, files in job.files.items()]
+    source = record.start or job.model
+    return ", then ".join(steps) + (f", from {source}" if source else "")

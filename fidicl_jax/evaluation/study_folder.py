@@ -1,0 +1,70 @@
+"""A study's folder: `study.json`, a folder for each run, and all their results in one table."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fidicl_jax.atomic import replacing
+from fidicl_jax.errors import InputError
+from fidicl_jax.evaluation.results import COLUMNS, ResultFolder
+from fidicl_jax.paths import reaching
+from fidicl_jax.versioned import read_versioned, write_versioned
+
+FORMAT_VERSION = 1
+PENDING, FINISHED, FAILED, BLOCKED = "pending", "finished", "failed", "blocked"
+
+
+@dataclass(kw_only=True)
+class StudyRun:
+    name: str
+    status: str = PENDING
+    settings: dict[str, Any] = field(default_factory=dict)  # by gin name
+    start: str | None = None  # the run whose export it trains further, or evaluates
+    candidates: list[str] = field(default_factory=list)  # the best of them in validation is chosen
+    selected: str | None = None
+    paper: str | None = None  # "size/init" of the paper's rows that it stands for
+    done: list[str] = field(default_factory=list)  # of the commands train and evaluate
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._record = path, path / "study.json"
+
+    def exists(self) -> bool:
+        with reaching(self.path):
+            return self._record.exists()
+
+    def read(self) -> tuple[list[StudyRun], str | None]:
+        """The runs, and the baseline's name."""
+        content = read_versioned(self._record, FORMAT_VERSION)
+        try:
+            return [StudyRun(**run) for run in content["runs"]], content["baseline"]
+        except (TypeError, KeyError):
+            raise InputError(f"{self._record} is damaged") from None
+
+    def write(self, runs: Sequence[StudyRun], baseline: str | None) -> None:
+        content = {"baseline": baseline, "runs": [asdict(run) for run in runs]}
+        write_versioned(self._record, FORMAT_VERSION, content, indent=1)
+
+    def workdir(self, name: str) -> Path:
+        return self.path / name
+
+    def results(self, name: str) -> ResultFolder:
+        return ResultFolder(self.path / name / "results")
+
+    def write_table(self, names: Sequence[str]) -> None:
+        with (
+            replacing(self.path / "results.csv") as temporary,
+            temporary.open("w", encoding="utf-8", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(["run", *COLUMNS])
+            for name in names:
+                table = self.results(name).path / "results.csv"
+                with reaching(table):
+                    text = table.read_bytes().decode() if table.exists() else ""
+                rows = list(csv.reader(io.StringIO(text, newline="")))[1:]
+                writer.writerows([name, *row] for row in rows)

@@ -1,0 +1,101 @@
+"""Compiles a run's step for hardware that is absent, and reads off what it needs."""
+
+import importlib.util
+import math
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from fidicl_jax.accelerators import Accelerator
+from fidicl_jax.data.examples import Episode, Example
+from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.training import cost
+from fidicl_jax.training.step import device_bytes
+from fidicl_jax.training.trainer import Trainer
+
+# Only its lengths matter, and they are those of T5's tokenizer.
+LAYOUT = Layout(input_marker=(0,) * 4, output_marker=(0,) * 4, query_start=(0,), query_end=())
+UTILIZATION = 0.25  # assumed, of the chips' peak
+TYPICAL = 120, 5  # tokens of an input and a target: the means of 169 of P3's 290 training tasks
+_LONGEST = 1024, 1024
+
+_COLLECTIVE = re.compile(
+    r"= (.+?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+_ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """On each device. If the compiler itself runs out of memory, there is only its `refusal`."""
+
+    peak_bytes: int | None
+    collectives: dict[str, tuple[int, int]]  # kind -> places in the program, largest in bytes
+    refusal: str | None = None
+
+
+def has_tpu_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def absent_devices(accelerator: Accelerator, compiler: str) -> list[jax.Device]:
+    """A slice that libtpu describes, or simulated CPUs. It must come before any use of a device."""
+    jax.config.update("jax_platforms", "cpu")
+    if compiler == "tpu":
+        # Without these, libtpu asks a metadata server what it is running on.
+        os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
+        os.environ.update(TPU_ACCELERATOR_TYPE=accelerator.name)
+        options: dict[str, object] = (
+            {"chip_config_name": "megacore"} if accelerator.chip.per_chip > 1 else {}
+        )
+        if accelerator.devices == 1:
+            options["chips_per_host_bounds"] = (1, 1, 1)
+        return topologies.get_topology_desc(accelerator.topology, "tpu", **options).devices
+    if jax.config.values["jax_num_cpu_devices"] < accelerator.devices:
+        jax.config.update("jax_num_cpu_devices", accelerator.devices)
+    return jax.devices()[: accelerator.devices]
+
+
+def compile_step(trainer: Trainer) -> Compiled:
+    try:
+        accumulate, apply = (traced.lower().compile() for traced in trainer.trace())
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise InputError(f"the step does not compile: {str(error)[:300]}") from error
+        return Compiled(None, {}, str(error).partition("\n")[0])
+    _, frozen, moments = trainer.step.abstract
+    # Each program leaves on the device the part of the state that it does not take.
+    peak = max(_bytes(accumulate) + device_bytes(moments), _bytes(apply) + device_bytes(frozen))
+    places: Counter[str] = Counter()
+    largest: dict[str, int] = {}
+    for result, kind in _COLLECTIVE.findall(accumulate.as_text() or ""):
+        sizes = [
+            int(bits) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+            for bits, shape in _ARRAY.findall(result)
+        ]
+        places[kind] += 1
+        largest[kind] = max(largest.get(kind, 0), *sizes, 0)
+    return Compiled(peak, {kind: (count, largest[kind]) for kind, count in places.most_common()})
+
+
+def _bytes(program: jax.stages.Compiled) -> int:
+    memory = program.memory_analysis()
+    if not memory or not memory.argument_size_in_bytes:
+        raise InputError("the compiler reports no memory figures for this accelerator")
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+
+
+def update_cost(trainer: Trainer, *, typical: bool) -> tuple[int, int]:
+    """The needed FLOPs and the micro-batches of an update of typical or longest examples."""
+    text, target = TYPICAL if typical else _LONGEST
+    example, settings = Example(np.ones(text, np.int32), (1,) * target), trainer.run.episodes
+    episode = Episode("", [example] * settings.shots, [example] * settings.queries)
+    update = trainer.batcher([episode] * settings.count)
+    return cost.needed_flops(trainer.skeleton.config, update.episodes), len(update.batches)

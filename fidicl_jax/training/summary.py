@@ -1,0 +1,33 @@
+"""A work folder's layout, and `training.json`: what a run was, and what it exported."""
+
+from pathlib import Path
+from typing import Any
+
+from fidicl_jax.errors import InputError
+from fidicl_jax.paths import as_path, is_remote
+from fidicl_jax.versioned import read_versioned, write_versioned
+
+FORMAT_VERSION = 1
+SUMMARY, CHECKPOINTS, EXPORT = "training.json", "checkpoints", "export"
+
+
+def work_folder(name: str | None) -> Path:
+    if not name:
+        raise InputError("name the work folder with --workdir")
+    if is_remote(name) and not name.startswith("gs://"):
+        raise InputError(
+            "a work folder is local or gs://, the one kind of bucket that Orbax writes"
+        )
+    return as_path(name)
+
+
+def write(workdir: Path, **content: Any) -> None:
+    write_versioned(workdir / SUMMARY, FORMAT_VERSION, content, indent=1)
+
+
+def exported_score(workdir: Path) -> float:
+    """In validation."""
+    exported = read_versioned(workdir / SUMMARY, FORMAT_VERSION).get("exported") or {}
+    if exported.get("validation") is None:
+        raise InputError(f"{workdir} has exported no validated checkpoint")
+    return exported["validation"]

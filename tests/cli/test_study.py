@@ -1,0 +1,215 @@
+import argparse
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from fidicl_jax.cli import gin_files, study
+from fidicl_jax.cli.main import main
+from fidicl_jax.cli.studies import processes
+from fidicl_jax.cli.studies.expansion import expand
+from fidicl_jax.data import paper
+from fidicl_jax.evaluation.study_folder import StudyFolder
+from fidicl_jax.fusion.methods import METHODS
+
+STUDY = """
+Study.runs = ["again", "other"]
+Run.train = "runs/smoke.gin"
+Run.evaluate = "runs/evaluate.gin"
+Training.steps = 7
+first/Run.evaluate = None
+sweep/Run.start = "first"
+sweep/Run.evaluate = None
+sweep/Run.grid = {"Training.seed": [1, 3, 2]}
+best/Run.best_of = ["sweep"]
+best/Run.train = None
+again/Run.start = "best"
+other/Run.model = "some/model"
+"""
+# Stands in for both commands. The seed is the validation score.
+STAND_IN = """
+import json, os, pathlib, sys, time
+began, (log, command, *words) = time.time(), sys.argv[1:]
+flags = dict(word[2:].split("=", 1) for word in words if "=" in word)
+folder = pathlib.Path(flags.get("workdir") or flags["output"])
+name = folder.name if command == "train" else folder.parent.name
+time.sleep(float(os.environ.get("PAUSE", 0)))
+with open(log, "a") as file:
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    print(json.dumps([f"{command} {name}", flags, gpus, began, time.time()]), file=file)
+if os.environ.get("FAIL") == f"{command} {name}":
+    sys.exit(int(os.environ.get("STATUS", 1)))
+(folder / "export").mkdir(parents=True, exist_ok=True)
+exported = {"validation": int(flags.get("gin.Training.seed", 0))}
+for file in ("training.json", "run.json"):
+    (folder / file).write_text(json.dumps({"format_version": 1, "exported": exported}))
+if command == "evaluate":
+    (folder / "results.csv").write_text('model,task\\nm,"a,\\nb"\\n')
+"""
+
+
+def jobs_of(name):
+    return expand(argparse.Namespace(gin_file=[name], gin_bindings=[]))[0]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    monkeypatch.setattr(processes, "PROGRAM", [sys.executable, "-S", "-c", STAND_IN, str(log)])
+    monkeypatch.setattr(study.report, "print_summary", lambda _: None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "study.gin").write_text(STUDY)
+
+    def run(*more):
+        log.write_text("")
+        flags = ["--gin_file", str(tmp_path / "study.gin"), "--workdir", str(tmp_path / "work")]
+        status = main(["study", *flags, *more])
+        return status, {name: rest for name, *rest in map(json.loads, log.read_text().splitlines())}
+
+    return run
+
+
+def statuses(tmp_path):
+    return {one.name: one.status for one in StudyFolder(tmp_path / "work").read()[0]}
+
+
+def test_models_pass_along_and_finished_runs_are_skipped(run, tmp_path):
+    status, calls = run("--data-dir", "mirror")
+    assert (status, len(calls)) == (0, 9)
+    work = tmp_path / "work"
+    for call, name, source in [
+        ("train sweep-2", "Model.pretrained", work / "first/export"),
+        ("evaluate best", "Evaluation.model", work / "sweep-3/export"),
+        ("train again", "Model.pretrained", work / "sweep-3/export"),
+        ("evaluate again", "Evaluation.model", work / "again/export"),
+        ("train other", "Model.pretrained", "some/model"),
+    ]:
+        assert (calls[call][0][f"gin.{name}"], calls[call][0]["data-dir"]) == (
+            repr(str(source)),
+            "mirror",
+        )
+    with (work / "results.csv").open(newline="") as file:
+        rows = [(row["run"], row["task"]) for row in csv.DictReader(file)]
+    assert rows == [(name, "a,\nb") for name in ("best", "again", "other")]
+
+    assert run("--gin.Training.save_every=2") == (0, {})
+    assert set(run("--gin.Protocol.seeds=[0]", "--gin.Study.runs=['best']")[1]) == {"evaluate best"}
+    assert set(statuses(tmp_path).values()) == {"finished"} and len(statuses(tmp_path)) == 7
+
+
+def test_a_failure_stops_only_what_depends_on_it(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL", "train sweep-1")
+    assert run()[0] == 1
+    unfinished = {
+        name: status for name, status in statuses(tmp_path).items() if status != "finished"
+    }
+    assert unfinished == {"sweep-1": "failed", "best": "blocked", "again": "blocked"}
+    monkeypatch.setenv("FAIL", "evaluate best")  # which leaves its model whole
+    status, calls = run()
+    assert (status, list(calls)) == (
+        1,
+        ["train sweep-1", "evaluate best", "train again", "evaluate again"],
+    )
+
+
+def test_a_preempted_command_stops_the_study(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAIL", "train first")
+    monkeypatch.setenv("STATUS", "143")
+    with pytest.raises(SystemExit, match="143"):
+        run()
+    assert set(statuses(tmp_path).values()) == {"pending"}
+
+
+def test_independent_runs_get_gpus_of_their_own(run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
+    monkeypatch.setenv("PAUSE", "0.3")
+    calls = list(run("--gin.Study.runs=['sweep']", "--gin.Hardware.devices=2")[1].values())
+    assert {gpus for _, gpus, *_ in calls} == {"4,5", "6,7"}
+    for _, gpus, began, ended in calls:
+        assert sum(one[1] == gpus and one[2] < ended and began < one[3] for one in calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("first/Run.start='again'", "cycle: "),
+        ("again/Run.start='bets'", "unknown run 'bets'; did you mean best"),
+        ("Study.runs=['othr']", "unknown run 'othr'"),
+        ("Study.baseline='sweep-4'", "unknown baseline run"),
+        ("again/Run.start='sweep'", "run again: sweep is a grid"),
+        ("again/Run.model='m'", "only one of"),
+        ("Validation.tasks=[]", "sweep-1 has no validation score"),
+        ("other/Run.bindings={'Training.stepz':1}", "run other: unknown gin name"),
+        ("other/Run.train='runs/smok.gin'", "did you mean runs/smoke.gin"),
+        ("sweep/Run.grid={'Training.seed':[]}", "a grid has from 1"),
+        ("sweep/Run.grid={'Model.pretrained':['a/b','a b']}", "both named sweep-a_b"),
+    ],
+)
+def test_a_bad_study_creates_nothing(run, tmp_path, capsys, binding, message):
+    assert run(f"--gin.{binding}") == (1, {})
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "work").exists()
+
+
+def covered(name):
+    """The paper's rows that a study's evaluations stand for."""
+    for job in jobs_of(name).values():
+        settings = job.record.settings
+        for fusion in settings["Evaluation.fusion"]:
+            if fusion == "auto":
+                trained = job.record.start if "Episodes.fusion" not in settings else None
+                fusion = (
+                    settings.get("Episodes.fusion") or (trained or job.record.name).split("_")[0]
+                )
+            for shots in [0] if fusion == "zero-shot" else settings["Protocol.shots"]:
+                for change in settings["Protocol.perturbations"]:
+                    yield job.record.paper, fusion, shots, change
+
+
+@pytest.mark.parametrize(
+    ("name", "tables"), [("table7", ["7"]), ("shots", ["9"]), ("perturbations", ["10", "11"])]
+)
+def test_the_studies_cover_the_papers_tables(name, tables):
+    rows = {
+        (
+            f"{row['size']}/{row['init']}",
+            row["method"].replace("_", "-"),
+            int(row["shots"]),
+            row["perturbation"],
+        )
+        for row in csv.DictReader(paper.RESULTS.read_text().splitlines())
+        if row["table"] in tables
+    }
+    runnable = {row for row in rows if row[1] in METHODS}
+    assert len(runnable) > 15
+    assert runnable <= set(covered(f"studies/{name}.gin"))
+
+
+def test_the_other_studies_expand():
+    sizes = {"released": 19, "learning_rate": 5, "smoke": 3}
+    assert {name: len(jobs_of(f"studies/{name}.gin")) for name in sizes} == sizes
+    shipped = {path.stem for path in gin_files.PACKAGED.glob("studies/*.gin")}
+    assert shipped == {*sizes, "table7", "shots", "perturbations"}
+
+
+@pytest.mark.slow
+def test_the_smoke_study_survives_a_kill(data_dir, tmp_path):
+    command = [sys.executable, "-m", "fidicl_jax", "study", "--gin_file", "studies/smoke.gin"]
+    command += ["--workdir", tmp_path, "--data-dir", data_dir]
+    options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, "timeout": 900}
+    with subprocess.Popen(command, env=options["env"]) as first:
+        while first.poll() is None and not (tmp_path / "rate-0.01/checkpoints/10").exists():
+            time.sleep(0.1)
+        first.kill()
+    assert first.returncode == -signal.SIGKILL
+    finished = {path: path.stat().st_mtime_ns for path in (tmp_path / "rate-0.001").rglob("*")}
+    subprocess.run(command, check=True, **options)
+    assert finished == {path: path.stat().st_mtime_ns for path in finished}
+    with (tmp_path / "results.csv").open(newline="") as file:
+        assert {row["run"] for row in csv.DictReader(file)} == {"rate-0.001", "rate-0.01"}
+    assert main(["report", str(tmp_path)]) == 0
