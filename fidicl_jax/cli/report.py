@@ -1,4 +1,4 @@
-"""Tabulate result folders, and chart them beside the paper's figures in one HTML page."""
+"""Tabulate result folders or a study, and chart them beside the paper's figures in one page."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.cli import terminal
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.report import measured, page, tables
+from fidicl_jax.evaluation.report import measured, page, paired, reproduction, studied, tables
 from fidicl_jax.evaluation.report.intervals import Estimate
 from fidicl_jax.evaluation.results import ResultFolder
 from fidicl_jax.paths import as_path
@@ -19,28 +19,51 @@ _WIDEST = 40  # a column
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", metavar="FOLDER", help="written by fidicl evaluate")
+    add("folders", nargs="+", metavar="FOLDER", help="result folders, or one study or work folder")
     add("--output", metavar="FILE", help="default: report.html in the first folder")
+    add("--baseline", metavar="NAME", help="the run to compare a study's others with")
 
 
 def run(args: argparse.Namespace) -> None:
     folders = [as_path(name) for name in args.folders]
-    for folder in folders:
-        ResultFolder(folder).read_run()
+    if not (is_study := _is_study(folders)):
+        for folder in folders:
+            ResultFolder(folder).read_run()
+        if args.baseline is not None:
+            raise InputError(f"--baseline names a study's run, and {folders[0]} is not a study")
     output = as_path(args.output) if args.output else folders[0] / "report.html"
     check_writable(output)
     # This also keeps a slip from replacing results.csv or run.json.
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output}: the report's name must end in .html")
-    runs = measured.read(folders)
-    with replacing(output) as temporary:
-        temporary.write_text(page.render(runs), encoding="utf-8", errors="replace")
-    _print(runs)
+    if is_study:
+        study = studied.read(folders[0], args.baseline)
+        _write(page.render_study(study), output)
+        _print_study(study)
+    else:
+        runs = measured.read(folders)
+        _write(page.render(runs), output)
+        _print(runs)
     terminal.say(f"Wrote {output}")
 
 
 def print_summary(folders: Sequence[Path]) -> None:
-    _print(measured.read(folders))
+    if _is_study(folders):
+        _print_study(studied.read(folders[0]))
+    else:
+        _print(measured.read(folders))
+
+
+def _is_study(folders: Sequence[Path]) -> bool:
+    found = [folder for folder in folders if studied.can_read(folder)]
+    if found and len(folders) > 1:
+        raise InputError(f"{found[0]} is a study or a work folder, so report on it alone")
+    return bool(found)
+
+
+def _write(html: str, output: Path) -> None:
+    with replacing(output) as temporary:
+        temporary.write_text(html, encoding="utf-8", errors="replace")
 
 
 def _print(runs: Sequence[measured.Measured]) -> None:
@@ -52,6 +75,60 @@ def _print(runs: Sequence[measured.Measured]) -> None:
         differences = [f"{key} is {value}" for key, value in one.differences(runs).items()]
         for line in [*differences, *one.caveats()]:
             print(terminal.plain(f"  {line}"))
+
+
+def _print_study(study: studied.Study) -> None:
+    """Means alone, a line to a result. The page has each task's figures."""
+    rows = [[run.name, run.status, *run.training, " ".join(run.bindings)] for run in study.runs]
+    head = ["run", "status", "steps", "exported", "validation", "bindings that differ"]
+    _print_lines(study.progress, head, rows)
+    usual = [f"Where no other value is shown: {' '.join(study.usual)}"] if study.usual else []
+    chosen = [f"{run.name}: {study.selection(run)}" for run in study.runs if run.candidates]
+    if lines := [*usual, *chosen]:
+        print(*map(terminal.plain, lines), sep="\n", end="\n\n")
+
+    for table in tables.headline(study.results, with_paper=False):
+        _print_means("Accuracy in percent, with 95% intervals", table)
+    if base := study.baseline:
+        title = f"Difference from {base.name}" + (f" ({base.results.own})" if base.results else "")
+        for table in (differences := paired.differences(study)):
+            _print_means(f"{title}, with paired 95% intervals", table)
+        if not differences:
+            print(terminal.plain(f"{title}: no run shares a result with it yet."), end="\n\n")
+    for beside in reproduction.tables(study):
+        rows = [
+            [
+                row.name,
+                f"{ours.mean.theirs:.1f}",
+                _figure(ours.mean.ours),
+                _figure(ours.mean.difference),
+                ours.run + (f" ({', '.join(ours.shortfalls)})" if ours.shortfalls else ""),
+            ]
+            for row in beside.rows
+            for ours in row.ours
+        ]
+        count = f"{len(beside.filled)} of {len(beside.rows)} rows have results"
+        title = f"The paper's {beside.title}, over the tasks that both have; {count}"
+        _print_lines(title, ["row", "paper", "ours", "difference", "run"], rows, beside.warning)
+    for line in study.caveats:
+        print(terminal.plain(line))
+
+
+def _print_means(title: str, table: tables.Table) -> None:
+    count = sum(column.is_mean for column in table.columns) or 1
+    head = ["run", "method", *(column.name for column in table.columns[:count])]
+    rows = [[row.model, str(row.setting), *map(_figure, row.values[:count])] for row in table.rows]
+    _print_lines(f"{title}: {table.title}", head, rows)
+
+
+def _print_lines(title: str, head: list[str], rows: list[list[str]], note: str = "") -> None:
+    """Nothing is cut, since runs' names may differ only at the end. Empty columns are left out."""
+    print(terminal.plain(title))
+    columns = [[*map(terminal.plain, one)] for one in zip(head, *rows, strict=True) if any(one[1:])]
+    widths = [max(map(cell_len, column)) for column in columns]
+    for cells in zip(*columns, strict=True):
+        terminal.print_row(cells, widths)
+    print(f"{terminal.plain(note)}\n" if note else "")
 
 
 def _print_table(table: tables.Table) -> None:
@@ -77,4 +154,4 @@ def _print_table(table: tables.Table) -> None:
 def _figure(value: Estimate | None) -> str:
     if not value:
         return "-"
-    return f"{value.mean:4.1f}" + ("" if value.margin is None else f" ±{value.margin:.1f}")
+    return f"{value.figure:>4}" + ("" if value.margin is None else f" ±{value.margin:.1f}")

@@ -1,18 +1,32 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 
+from fidicl_jax.cli import report
 from fidicl_jax.cli.main import main
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.report import intervals, measured, published, sweeps, tables
+from fidicl_jax.evaluation.report import (
+    bindings,
+    intervals,
+    measured,
+    paired,
+    published,
+    reproduction,
+    studied,
+    sweeps,
+    tables,
+)
 from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
+from fidicl_jax.evaluation.study_folder import StudyFolder, StudyRun
 from fidicl_jax.evaluation.summary import suite_mean
+from fidicl_jax.paths import as_path
 
 SEVEN = paper.SUITES["meta_test_7"]
 HOSTILE = "</title></svg><img id=planted src=x><script>document.title=1</script>\"'{{7*7}}\x1b[2J"
@@ -226,3 +240,219 @@ def test_a_browser_draws_every_section_and_data_stays_text(tmp_path, capsys):
         assert page.select(f"#{section} .mark.hollow")
         assert page.select(f"#{section} .mark:not(.hollow)")
     assert "Large T5-LM fid" in page.select_one("#shots .paper .legend").text
+
+
+def study(path, *runs, baseline=None):
+    StudyFolder(path).write([StudyRun(**{"status": "finished"} | run) for run in runs], baseline)
+    return path
+
+
+def log(path, losses, scores=(), exported=None):
+    """Validation comes every ten steps."""
+    path.mkdir(parents=True, exist_ok=True)
+    for name, key, values, every in (
+        ("metrics", "loss", losses, 1),
+        ("validation", "accuracy", scores, 10),
+    ):
+        lines = (json.dumps({"step": n * every, key: one}) for n, one in enumerate(values, 1))
+        (path / f"{name}.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    summary = {"format_version": 1, "settings": {}, "exported": exported}
+    (path / "training.json").write_text(json.dumps(summary))
+    return path
+
+
+def page_of(folder, *arguments):
+    assert main(["report", str(folder), *arguments]) == 0
+    return BeautifulSoup((folder / "report.html").read_bytes(), "html.parser")
+
+
+def difference(ours, theirs):
+    """From two arrays of templates by seeds by queries."""
+    rows = np.arange(ours.shape[2])
+    return intervals.of_pairs(
+        {
+            Cell("task", str(t), "fid", 16, s, "none"): tuple(
+                intervals.Marks(rows, side[t, s]) for side in (ours, theirs)
+            )
+            for t, s in np.ndindex(ours.shape[:2])
+        }
+    )
+
+
+@pytest.mark.parametrize(("by_query", "by_seed"), [(1, 0), (0.3, 0.3)])
+def test_paired_intervals_cover_the_truth_and_cancel_what_is_shared(by_query, by_seed):
+    random, found = np.random.default_rng(0), []
+    # A mark is the sign of a normal, so the gain from a shift is known.
+    spread = (3**2 + 0.3**2 + by_query**2 + by_seed**2 + 0.5**2) ** 0.5
+    truth = 100 * (NormalDist().cdf(0.6 / spread) - 0.5)
+    for _ in range(300):
+        shared = 3 * random.normal(size=150) + 0.3 * random.normal(size=(5, 1))
+        ours, theirs = (
+            shared
+            + by_query * random.normal(size=150)
+            + by_seed * random.normal(size=(5, 1))
+            + random.normal(shift, 0.5, size=(2, 5, 150))
+            > 0
+            for shift in (0.6, 0)
+        )
+        found.append(difference(ours, theirs))
+    assert 0.92 <= fmean(one.low <= truth <= one.high for one in found) <= 0.995
+    assert fmean(one.margin for one in found) < task_estimate(ours).margin
+
+
+def test_queries_pair_by_row_and_not_by_place():
+    def marks(rows, correct):
+        return intervals.Marks(np.array(rows), np.array(correct, bool))
+
+    cell = Cell("task", "one", "fid", 16, 0, "none")
+    ours = marks([1, 5, 5, 7], [0, 1, 1, 0])
+    assert intervals.of_pairs({cell: (ours, marks([7, 5, 5, 9], [0, 0, 1, 1]))}).figure == "+33.3"
+    assert intervals.of_pairs({cell: (ours, marks([2], [1]))}) is None
+
+
+def test_each_runs_own_method_meets_the_baselines_on_what_both_have(tmp_path):
+    write(tmp_path / "base/results", plan(["a", "b"]), plan(["a", "b"], "zero-shot", 0))
+    write(tmp_path / "same/results", plan(["a"]), drop=lambda cell: cell.seed == 1)
+    write(tmp_path / "best/results", plan(["a", "b"], "ensemble"), plan(["a", "b"], "concat"))
+    write(tmp_path / "plain/results", plan(["b", "a"], "zero-shot", 0))
+    study(
+        tmp_path,
+        {"name": "base"},
+        {"name": "same"},
+        {"name": "trained", "settings": {"Episodes.fusion": "ensemble"}},
+        {"name": "best", "selected": "trained", "settings": {"Evaluation.fusion": ["auto"]}},
+        {"name": "plain"},
+        baseline="base",
+    )
+    both, one = paired.differences(studied.read(tmp_path))
+    assert [(row.model, row.values[0].mean) for row in one.rows] == [("same", 0)]
+    assert [row.setting.fusion for row in both.rows] == ["ensemble", "zero-shot"]
+
+    def mean(name, fusion):
+        results = ResultFolder(tmp_path / name / "results").results()
+        return 100 * suite_mean([one for one in results if one.cell.fusion == fusion], ["a", "b"])
+
+    gap = mean("plain", "zero-shot") - mean("base", "fid")
+    assert both.rows[1].values[0].mean == pytest.approx(gap)
+    swapped, _ = paired.differences(studied.read(tmp_path, "plain"))
+    assert swapped.rows[0].values[0] == pytest.approx((-gap, both.rows[1].values[0].margin))
+
+
+def test_labels_hold_only_the_bindings_that_differ():
+    runs = [{"A.a": 1, "B.b": n, "Training.workdir": str(n)} for n in (1, 1, [2])] + [{"C.c": 1}]
+    assert bindings.differing(runs) == ([["B.b=1"], ["B.b=1"], ["B.b=[2]"], []], [])
+    runs = [
+        {"A.a": a, "B.b": b, "Model.shape": {"x": x, "y": 0}} for a, b, x in ("100", "010", "001")
+    ]
+    assert bindings.differing(runs) == (
+        [["A.a=1"], ["B.b=1"], ["Model.shape.x=1"]],
+        ["A.a=0", "B.b=0", "Model.shape.x=0"],
+    )
+
+
+def test_the_papers_table_is_whole_and_says_where_ours_falls_short(tmp_path, capsys):
+    concat = plan(SEVEN, "concat", 4)
+    write(tmp_path / "whole/results", concat, seeds=paper.SEEDS, model="qinyuany/concat-icl-t0-3b")
+    plans = plan(["cb", "copa"]), plan(["cb"], perturbation="no_label")
+    write(tmp_path / "short/results", *plans, identity={"limit": 12})
+    failed = {"status": "failed", "settings": {"Evaluation.fusion": "fid"}}
+    study(
+        tmp_path,
+        {"name": "whole", "paper": "xl/t0"},
+        {"name": "short", "paper": "xl/t5_lm"},
+        {"name": "broken", "paper": "base/t0", **failed},
+    )
+    found = {
+        table.title.split(":")[0]: table for table in reproduction.tables(studied.read(tmp_path))
+    }
+    assert found.keys() == {"Table 7", "Table 11"}
+    rows = {row.name: row for row in found["Table 7"].rows}
+    lines = [line for line in paper.RESULTS.read_text().splitlines() if line.startswith("7,")]
+    assert len(rows) == len({tuple(line.split(",")[:5]) for line in lines})
+
+    (whole,) = rows["XL T0 concat, 4 shots"].ours
+    assert (whole.mean.theirs, whole.shortfalls, whole.is_checkpoint) == (70.4, [], True)
+    ours = 100 * suite_mean(ResultFolder(tmp_path / "whole/results").results(), SEVEN)
+    assert whole.mean.difference.mean == pytest.approx(ours - 70.4)
+    (short,) = rows["XL T5-LM fid, 16 shots"].ours
+    assert short.mean.theirs == pytest.approx((67.0 + 92.3) / 2)
+    assert short.shortfalls == ["sampled", "lacks 9 tasks", "2 seeds"]
+    assert [rows[f"Base T0 {one}, 16 shots"].why_none for one in ("fid", "concat", "t-few")] == [
+        "broken failed",
+        "not run",
+        "method not offered",
+    ]
+    page, printed = page_of(tmp_path), capsys.readouterr().out
+    for words in ("Not a reproduction", "1 of our 2 rows", whole.mean.difference.figure):
+        assert words in printed
+        assert words in page.select_one("#paper").text
+
+
+def test_a_study_shows_whatever_its_runs_have_left(tmp_path, capsys):
+    log(tmp_path / "long", [2.0] * 5000, [0.3, 0.5, 0.4], {"step": 20, "validation": 0.5})
+    log(tmp_path / "diverged", [3.0, 1e30, float("nan")])
+    write(tmp_path / "long/results", plan(["mine"]), plan(["mine"], shots=2))
+    write(tmp_path / "diverged/results", finished=False)
+    write(tmp_path / "best/results", plan(["mine"]))
+    study(
+        tmp_path,
+        {"name": "long", "settings": {"Optimizer.learning_rate": 0.1, "A.b": HOSTILE}},
+        {"name": "diverged", "status": "failed", "settings": {"Optimizer.learning_rate": 9}},
+        {"name": HOSTILE, "status": "blocked", "settings": {"A.b": 1}},
+        {"name": "best", "candidates": ["long", "diverged"], "selected": "long"},
+        baseline="diverged",
+    )
+    page = page_of(tmp_path, "--baseline", "long")
+    assert not page.select("#planted, script, [src], link, a:not([href^='#'])")
+    assert [len(line["points"].split()) for line in page.select("polyline")] == [200, 2, 3, 0]
+    (exported,) = page.select("#curves figure:last-child .mark:not(.hollow)")
+    assert exported.text == "long: 50 at step 20"
+    assert page.select("#differences .mark")
+    assert page.select("#shots .mark")
+    assert not page.select("#paper")
+    capsys.readouterr()
+    report.print_summary([tmp_path])
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    assert "Difference from diverged: no run shares a result" in printed
+    for words in (
+        "4 runs: 2 finished, 1 blocked, 1 failed",
+        "Optimizer.learning_rate=9",
+        "Chose long by validation score, among long (50.0), diverged (no score)",
+    ):
+        assert words in printed
+        assert words in page.text
+
+
+def test_many_curves_are_split_and_a_work_folder_has_its_own(tmp_path):
+    names = [f"run{n}" for n in range(11)]
+    for name in names:
+        log(tmp_path / name, [1.0])
+    study(tmp_path, *({"name": name} for name in names))
+    assert [len(one.select("li")) for one in page_of(tmp_path).select(".legend")] == [6, 5]
+    assert page_of(tmp_path / "run0").select("#curves .mark")
+
+
+def test_a_study_in_a_bucket(tmp_path):
+    folder = as_path(f"memory://{tmp_path.name}/study[1]")
+    log(folder / "one", [1.0])
+    write(folder / "one" / "results", plan(["mine"]))
+    page = page_of(study(folder, {"name": "one"}, {"name": "two", "status": "pending"}))
+    assert page.select("#curves .mark")
+    assert page.select("#accuracy .mark")
+
+
+def test_bad_studies_are_named(tmp_path, capsys):
+    good, torn = (study(tmp_path / name, {"name": "one"}) for name in ("good", "torn"))
+    (log(torn / "one", []) / "metrics.jsonl").write_text('{"step": 1, "lo')
+    results = write(tmp_path / "results", plan(["mine"]))
+    for arguments, words in (
+        ([good, "--baseline", "ome"], "did you mean one?"),
+        ([results, "--baseline", "one"], "is not a study"),
+        ([results, good], "report on it alone"),
+        ([torn], "metrics.jsonl is damaged"),
+        ([study(tmp_path / "odd", {"name": 7})], "study.json is damaged"),
+    ):
+        assert main(["report", *map(str, arguments)]) == 1
+        assert words in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.html"))

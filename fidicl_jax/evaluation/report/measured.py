@@ -1,5 +1,6 @@
 """Result folders as the report sees them: who was right, what was covered, and what to beware."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -31,12 +32,18 @@ def tasks_of(scope: Scope) -> list[str]:
     return in_order(task for task, _ in scope)
 
 
+def seed_count(cells: Iterable[Cell]) -> int:
+    """Of one task's template that has fewest."""
+    return min(Counter(cell.template for cell in cells).values())
+
+
 class Measured:
     """One folder. Its `tag` tells it from the report's other folders, if there are any."""
 
     def __init__(self, path: Path, tag: str = "") -> None:
         folder = ResultFolder(path)
         self.path, self.tag, self.run = path, tag, folder.read_run()
+        self.like = self.run.model  # the name by which the paper's nearest model is found
         self.cells: dict[Setting, dict[str, dict[Cell, Marks]]] = {}
         for result in folder.results():
             cell = result.cell
@@ -48,8 +55,6 @@ class Measured:
             if not sound:
                 raise InputError(f"{path}: the scores of {cell.task}, {cell.template} are damaged")
             self.cells.setdefault(Setting.of(cell), {}).setdefault(cell.task, {})[cell] = marks
-        if not self.cells:
-            raise InputError(f"{path} holds no results yet")
         self.fusions = in_order((setting.fusion for setting in self.cells), _FUSION_ORDER)
         self.settings = sorted(
             self.cells, key=lambda s: (self.fusions.index(s.fusion), s.perturbation != "none", s)
@@ -61,9 +66,14 @@ class Measured:
 
     @property
     def name(self) -> str:
-        flags = ["sampled"] * bool(self._sampling) + ["unfinished"] * (not self.run.finished)
-        name = self.tagged(model_name(self.run.model).rpartition("/")[2])
-        return f"{name} ({', '.join(flags)})" if flags else name
+        return self.flagged(self.tagged(model_name(self.run.model).rpartition("/")[2]))
+
+    @property
+    def flags(self) -> list[str]:
+        return ["sampled"] * bool(self._sampling) + ["unfinished"] * (not self.run.finished)
+
+    def flagged(self, name: str) -> str:
+        return f"{name} ({', '.join(self.flags)})" if self.flags else name
 
     def tagged(self, text: str) -> str:
         return f"[{self.tag}] {text}" if self.tag else text
@@ -132,8 +142,7 @@ class Measured:
         found: dict[int, set[str]] = {}
         for setting, tasks in self.cells.items():
             for task, cells in tasks.items():
-                templates = [cell.template for cell in cells]
-                count = min(map(templates.count, set(templates)))
+                count = seed_count(cells)
                 # The paper itself gives a BIG-bench task one set of shots.
                 if setting.shots and count < len(paper.SEEDS) and task not in paper.BIGBENCH:
                     found.setdefault(count, set()).add(task)
@@ -150,4 +159,8 @@ def same_checkpoint(model: Model, runs: Iterable[Measured]) -> str:
 def read(folders: Sequence[Path]) -> list[Measured]:
     """Folders are never merged: equal names may hide other weights, samples or data."""
     paths = list({path.resolve(): path for path in folders}.values())
-    return [Measured(path, str(n) if len(paths) > 1 else "") for n, path in enumerate(paths, 1)]
+    runs = [Measured(path, str(n) if len(paths) > 1 else "") for n, path in enumerate(paths, 1)]
+    for run in runs:
+        if not run.cells:
+            raise InputError(f"{run.path} holds no results yet")
+    return runs

@@ -14,7 +14,7 @@ MAIN, SHOT_CURVE, PERTURBED = (7, 8), (9,), (10, 11)  # the paper's table number
 
 _SIZES = {"base": "Base", "large": "Large", "xl": "XL", "xxl": "XXL"}
 _SIZE_WORDS = {size: size for size in _SIZES} | {"3b": "xl", "11b": "xxl"}
-_INITS = {"t5_lm": "T5-LM", "t0": "T0", "t0_public": "BigScience T0"}
+_INITS = {"t5_lm": "T5-LM", "t0": "T0", "t0_public": "BigScience T0", "quoted": "(quoted)"}
 _CHECKPOINTS = {
     "bigscience/T0_3B": ("xl", "t0_public", "zero-shot"),
     "bigscience/T0": ("xxl", "t0_public", "zero-shot"),
@@ -101,14 +101,22 @@ def _likeness(model: str) -> tuple[str, str]:
 
 
 @cache
-def _figures() -> dict[Model, dict[tuple[int, str], dict[str, float]]]:
-    found: dict[Model, dict[tuple[int, str], dict[str, float]]] = {}
+def rows() -> dict[tuple[Model, int, str], dict[str, float]]:
+    """As printed, by model, shots and perturbation. Averages are named `avg_` and their suite."""
+    found: dict[tuple[Model, int, str], dict[str, float]] = {}
     with paper.RESULTS.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
-            if row["task"] in paper.HELD_OUT:  # the rest are averages
-                fusion = row["method"].replace("_", "-")
-                model = Model(int(row["table"]), row["size"], row["init"], fusion)
-                setting = int(row["shots"]), row["perturbation"]
-                figures = found.setdefault(model, {}).setdefault(setting, {})
-                figures[row["task"]] = float(row["accuracy"])
+            fusion = row["method"].replace("_", "-")
+            model = Model(int(row["table"]), row["size"], row["init"], fusion)
+            figures = found.setdefault((model, int(row["shots"]), row["perturbation"]), {})
+            figures[row["task"]] = float(row["accuracy"])
+    return found
+
+
+@cache
+def _figures() -> dict[Model, dict[tuple[int, str], dict[str, float]]]:
+    found: dict[Model, dict[tuple[int, str], dict[str, float]]] = {}
+    for (model, shots, perturbation), figures in rows().items():
+        if tasks := {task: one for task, one in figures.items() if task in paper.HELD_OUT}:
+            found.setdefault(model, {})[shots, perturbation] = tasks
     return found

@@ -117,16 +117,16 @@ def _measured(run: Measured, lines: list[list[Setting]], scope: Scope, sweep: _S
 
 def _published(runs: Sequence[Measured], tasks: list[str], sweep: _Sweep) -> Iterator[Panel]:
     """A panel for each of the paper's tables, which is to say for each size."""
-    by_table = {published.beside(r.run.model, ["fid"], sweep.tables)[0].table: r for r in runs}
+    by_table = {published.beside(r.like, ["fid"], sweep.tables)[0].table: r for r in runs}
     fusions = ["fid", *(f for run in runs for f in run.fusions if f != "zero-shot")]
     for table, run in sorted(by_table.items()):
         series = []
-        for model in published.beside(run.run.model, fusions, [table]):
+        for model in published.beside(run.like, fusions, [table]):
             settings = [Setting(model.fusion, *rest) for rest in model.settings]
             points = {sweep.place(s): v for s in settings if (v := model.mean(tasks, *s[1:]))}
             label = f"{model} {sweep.label(settings[0])}{same_checkpoint(model, runs)}"
             series.append(Series(label, model.fusion, points))
-        (plain,) = published.beside(run.run.model, ["zero-shot"], [table])
+        (plain,) = published.beside(run.like, ["zero-shot"], [table])
         level = plain.mean(tasks, 0)
         zero_shot = (f"{plain} zero-shot", level) if level else None
         yield Panel(f"The paper's models (Table {table})", series, zero_shot, is_published=True)

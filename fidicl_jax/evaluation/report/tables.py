@@ -33,10 +33,7 @@ class Row:
     values: list[Estimate | None]  # by column
     # By task, then by template. The paper's rows have none.
     templates: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    @property
-    def is_published(self) -> bool:
-        return not self.templates
+    is_published: bool = False
 
 
 class Table(NamedTuple):
@@ -45,12 +42,13 @@ class Table(NamedTuple):
     rows: list[Row]
 
 
-def headline(runs: Sequence[Measured]) -> list[Table]:
+def headline(runs: Sequence[Measured], with_paper: bool = True) -> list[Table]:
     """One setting of each method, above the paper's figures."""
     found = []
     for members, title, columns in _groups([(run, one) for run in runs for one in run.headline]):
         rows = [_measured(run, setting, columns, run.scopes[setting]) for run, setting in members]
-        found.append(Table(title, columns, [*rows, *_published(members, columns)]))
+        rows += _published(members, columns) if with_paper else []
+        found.append(Table(title, columns, rows))
     return found
 
 
@@ -77,16 +75,20 @@ def _groups(everything: _Members) -> Iterator[tuple[_Members, str, list[Column]]
         lacking = frozenset().union(*(one.wanted(tasks) for one in runs)) - run.scopes[setting]
         groups.setdefault((tasks, lacking), []).append((run, setting))
     for (tasks, lacking), members in sorted(groups.items(), key=lambda item: -len(item[0][0])):
-        partial = tasks_of(lacking)
-        title = mean_name(tasks, partial)
-        columns = [
-            Column(name, suite, is_mean=True)
-            for name, suite in paper.SUITES.items()
-            if set(suite) <= set(tasks) - set(partial)
-        ]
-        if title not in paper.SUITES and len(tasks) > 1:
-            columns.insert(0, Column(f"mean of {len(tasks)}", tasks, is_mean=True))
-        yield members, title, columns + [Column(task, [task]) for task in tasks]
+        yield members, *heading(tasks, tasks_of(lacking))
+
+
+def heading(tasks: Sequence[str], partial: Sequence[str]) -> tuple[str, list[Column]]:
+    """A table's title and columns. The `partial` tasks are short of templates."""
+    title = mean_name(tasks, partial)
+    columns = [
+        Column(name, suite, is_mean=True)
+        for name, suite in paper.SUITES.items()
+        if set(suite) <= set(tasks) - set(partial)
+    ]
+    if title not in paper.SUITES and len(tasks) > 1:
+        columns.insert(0, Column(f"mean of {len(tasks)}", tasks, is_mean=True))
+    return title, columns + [Column(task, [task]) for task in tasks]
 
 
 def _measured(run: Measured, setting: Setting, columns: Sequence[Column], scope: Scope) -> Row:
@@ -114,4 +116,4 @@ def _published(members: _Members, columns: Sequence[Column]) -> Iterator[Row]:
         label = name if model == published.BASELINE else f"{name} {model.fusion}"
         if any(values):
             name += same_checkpoint(model, [run for run, _ in members])
-            yield Row(name, label, Setting(model.fusion, model.shots), values)
+            yield Row(name, label, Setting(model.fusion, model.shots), values, is_published=True)

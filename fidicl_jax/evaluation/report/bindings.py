@@ -1,0 +1,40 @@
+"""The gin bindings that tell a study's runs apart."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_PLACES = ("Training.workdir", "Evaluation.output")  # they differ, but only as the names do
+_FEW = 2  # names that differ; with more, a label keeps only what is unusual
+
+
+def differing(runs: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[str]]:
+    """Each run's bindings, and those left out of them because most runs have them."""
+    flat = [_flattened(settings) for settings in runs]
+    counts: dict[str, Counter[str]] = {}
+    for settings in flat:
+        for name, value in settings.items():
+            counts.setdefault(name, Counter())[value] += 1
+    # A name that a run lacks is no difference: a run that only evaluates has no optimiser.
+    counts = {name: values for name, values in counts.items() if len(values) > 1}
+    usual = [
+        f"{name}={value}"
+        for name, values in counts.items()
+        for value, count in values.items()
+        if len(counts) > _FEW and 2 * count > values.total()
+    ]
+    own = ([f"{name}={one[name]}" for name in counts if name in one] for one in flat)
+    return [[binding for binding in one if binding not in usual] for one in own], usual
+
+
+def _flattened(settings: Mapping[str, Any]) -> dict[str, str]:
+    flat = {name: value for name, value in settings.items() if name not in _PLACES}
+    if "Training.steps" in flat:
+        flat.pop("Evaluation.model", None)  # its own export
+    if isinstance(flat.get("Model.shape"), dict):
+        flat |= {f"Model.shape.{name}": value for name, value in flat.pop("Model.shape").items()}
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in flat.items()
+    }
