@@ -12,9 +12,11 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.report import measured, page, paired, reproduction, studied, tables
 from fidicl_jax.evaluation.report.intervals import Estimate
 from fidicl_jax.evaluation.results import ResultFolder
+from fidicl_jax.evaluation.summary import listed
 from fidicl_jax.paths import as_path
 
 _WIDEST = 40  # a column
+_BINDINGS = 3  # on a run's line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,10 +81,12 @@ def _print(runs: Sequence[measured.Measured]) -> None:
 
 def _print_study(study: studied.Study) -> None:
     """Means alone, a line to a result. The page has each task's figures."""
-    rows = [[run.name, run.status, *run.training, " ".join(run.bindings)] for run in study.runs]
+    rows = [[r.name, r.status, *r.training, listed(r.bindings, _BINDINGS)] for r in study.runs]
     head = ["run", "status", "steps", "exported", "validation", "bindings that differ"]
     _print_lines(study.progress, head, rows)
-    usual = [f"Where no other value is shown: {' '.join(study.usual)}"] if study.usual else []
+    usual = [f"Where no other value is shown: {', '.join(study.usual)}"] if study.usual else []
+    if any(len(run.bindings) > _BINDINGS for run in study.runs):
+        usual = ["The report's page lists every binding that differs."]
     chosen = [f"{run.name}: {study.selection(run)}" for run in study.runs if run.candidates]
     if lines := [*usual, *chosen]:
         print(*map(terminal.plain, lines), sep="\n", end="\n\n")

@@ -32,8 +32,9 @@ def _flattened(settings: Mapping[str, Any]) -> dict[str, str]:
     flat = {name: value for name, value in settings.items() if name not in _PLACES}
     if "Training.steps" in flat:
         flat.pop("Evaluation.model", None)  # its own export
-    if isinstance(flat.get("Model.shape"), dict):
-        flat |= {f"Model.shape.{name}": value for name, value in flat.pop("Model.shape").items()}
+    shape = flat.pop("Model.shape", None)
+    if isinstance(shape, dict) and not flat.get("Model.pretrained"):  # which would imply it
+        flat |= {f"Model.shape.{name}": value for name, value in shape.items()}
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in flat.items()

@@ -8,8 +8,9 @@ from fidicl_jax.data import paper
 from fidicl_jax.evaluation.report import intervals, published
 from fidicl_jax.evaluation.report.intervals import Difference, Estimate
 from fidicl_jax.evaluation.report.measured import in_order, seed_count
-from fidicl_jax.evaluation.report.studied import Results, Study
+from fidicl_jax.evaluation.report.studied import Results, Run, Study
 from fidicl_jax.evaluation.report.tables import Column
+from fidicl_jax.evaluation.study_folder import FINISHED
 from fidicl_jax.evaluation.summary import Setting, counted, listed
 
 _TITLES = {
@@ -101,7 +102,7 @@ def _table(number: int, study: Study) -> Table:
         elif model.fusion in _NOT_OFFERED:
             why = "method not offered"
         else:
-            meant = [r for r in runs if r.status != "finished" and model.fusion in r.fusions]
+            meant = [run for run in runs if run.status != FINISHED and _is_for(run, model)]
             why = listed([f"{run.name} {run.status}" for run in meant], 3) or "not run"
         widest = next(name for name in names if name.startswith("avg_") and name in figures)
         other = "" if widest == f"avg_{suite}" else widest.removeprefix("avg_")
@@ -110,6 +111,11 @@ def _table(number: int, study: Study) -> Table:
             Row(f"{model} {setting}", model.size, figures[widest], other, values, ours, why)
         )
     return Table(f"Table {number}: {_TITLES[number]}", suite, columns, rows)
+
+
+def _is_for(run: Run, model: published.Model) -> bool:
+    evaluated = str(run.settings.get("Evaluation.model"))
+    return model.fusion in run.fusions or model.is_checkpoint(evaluated)
 
 
 def _ours(
