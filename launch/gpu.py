@@ -1,0 +1,50 @@
+"""One GPU host: picks free devices, and runs the command on them, detached."""
+
+import os
+from collections.abc import Sequence
+
+from fidicl_jax.errors import InputError
+from fidicl_jax.launch import job, launches, shell
+from fidicl_jax.launch.launches import Launch
+
+_IDLE_MIB = 1024  # a desktop takes less, and any training more
+_QUERY = ("nvidia-smi", "--query-gpu=index,uuid,memory.used", "--format=csv,noheader,nounits")
+
+
+def run(launch: Launch, tools: shell.Shell, command: Sequence[str], *, gpus: int | None) -> None:
+    if launch.running():
+        raise launch.in_use()
+    free = _free()
+    if len(free) < (gpus or 1):
+        raise InputError(
+            f"{len(free)} GPU(s) are free, and this needs {gpus or 1}; see nvidia-smi, "
+            "CUDA_VISIBLE_DEVICES and: fidicl launch gpu status"
+        )
+    devices = free[:gpus]
+    if not tools.dry:
+        launch.write({"command": command, "devices": devices})
+    # CUDA numbers devices as nvidia-smi does only in this order.
+    chosen = ("CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(devices)}")
+    launch.detach(tools, ["env", *chosen, *launches.FIDICL, *command])
+
+
+def status(launch: Launch) -> str:
+    return f"{launch.status()}, on GPU {','.join(launch.read()['devices'])}"
+
+
+def stop(launch: Launch) -> None:
+    job.stop(launch.folder)
+
+
+def _free() -> list[str]:
+    # A launch takes a while to fill its devices' memory, and a study empties it between runs.
+    taken = {i for one in launches.every("gpu") if one.running() for i in one.read()["devices"]}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    rows = (line.split(", ") for line in shell.run(_QUERY).splitlines())
+    return [
+        index
+        for index, uuid, used in rows
+        if index not in taken
+        and (visible is None or {index, uuid} & set(visible.replace(" ", "").split(",")))
+        and not (used.isdecimal() and int(used) > _IDLE_MIB)  # some devices do not say
+    ]

@@ -1,0 +1,67 @@
+"""Runs the tools that the launchers drive, or only prints their commands."""
+
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from fidicl_jax.errors import InputError
+
+_SLURM = "run this on a login node of the cluster"
+_REMEDIES = {
+    "gcloud": "install the Google Cloud CLI",
+    "git": "install git, which lists the files to ship",
+    "nvidia-smi": "run this on the GPU host, with NVIDIA's driver installed",
+    **dict.fromkeys(("sbatch", "srun", "squeue", "scancel", "scontrol"), _SLURM),
+}
+
+
+class ToolError(InputError):
+    """A tool ran, and failed."""
+
+
+def require(*tools: str) -> None:
+    for tool in tools:
+        if not shutil.which(tool):
+            raise InputError(f"{tool} is not on the PATH; {_REMEDIES.get(tool, 'install it')}")
+
+
+def run(command: Sequence[str], seconds: float = 300) -> str:
+    """The command's standard output. No shell reads its words."""
+    require(command[0])
+    name = " ".join(takewhile(lambda word: not word.startswith("-"), command))
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="surrogateescape",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise ToolError(f"{name} gave no answer in {seconds:g} seconds") from None
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout).split())[-1000:]
+        raise ToolError(f"{name} failed with status {done.returncode}: {said}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Shell:
+    dry: bool = False
+
+    def require(self, *tools: str) -> None:
+        if not self.dry:
+            require(*tools)
+
+    def run(self, command: Sequence[str], seconds: float = 300) -> str:
+        if not self.dry:
+            return run(command, seconds)
+        print(shlex.join(command))
+        return ""
+
+    def comment(self, text: str) -> None:
+        if self.dry:
+            print(f"# {text}")

@@ -1,0 +1,162 @@
+"""A TPU pod: checks the command, asks for the pod, and leaves the rest to the watcher."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import pairwise
+
+from fidicl_jax import accelerators
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.launch import job
+from fidicl_jax.launch.launches import Launch
+from fidicl_jax.launch.pod import ACTIVE, ARCHIVE, ENDED, Pod, Request
+from fidicl_jax.launch.shell import Shell, ToolError
+from fidicl_jax.launch.tree import Tree
+
+_READ_A_STORE = ("train", "evaluate", "study")
+_OUTPUTS = ("--workdir", "--output", "--publish", "--save-classifier")
+
+
+def run(
+    launch: Launch,
+    tools: Shell,
+    command: Sequence[str],
+    *,
+    project: str,
+    zone: str,
+    accelerator: str,
+    spot: bool,
+    service_account: str | None,
+    gcloud: Sequence[str],
+    retries: int,
+    keep: bool,
+    poll: float,
+) -> None:
+    tpu = accelerators.find(accelerator)
+    if tpu.platform != "tpu" or not tpu.runtime:
+        raise InputError(f"{tpu.name} is not a Cloud TPU; for GPUs, use fidicl launch gpu or slurm")
+    tools.require("gcloud")
+    if launch.running():
+        raise launch.in_use()
+    # Flags and their values alike, however they were joined.
+    words = [
+        part for word in command for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    builds = _builds(words, tpu.hosts)
+    _check_outputs(words, keep)
+    tree = Tree.here()
+    tree.check_holds(words)
+    flags = ["--spot"] * spot + [f"--service-account={service_account}"] * bool(service_account)
+    request = Request(
+        project=project,
+        zone=zone,
+        accelerator=tpu.name,
+        runtime=tpu.runtime,
+        hosts=tpu.hosts,
+        create_flags=[*flags, *gcloud],
+        extras="tpu,gcs,tasks" if builds else "tpu,gcs",
+        directory=str(tree.current),
+        command=command,
+        retries=retries,
+        keep=keep,
+        poll=poll,
+    )
+    pod = Pod(launch, request, tools)
+    try:
+        pod.state()
+        for bucket in sorted(set(re.findall(r"gs://[\w.-]+", " ".join(command)))):
+            tools.run(["gcloud", "storage", "ls", bucket, f"--project={project}"])
+    except ToolError as error:
+        raise InputError(f"{error}. To see what is missing, run: fidicl launch tpu check") from None
+    if tools.dry:
+        return _rehearse(pod, tools, tree)
+    kept = _kept(launch, request)
+    launch.folder.mkdir(parents=True, exist_ok=True)
+    tree.pack(launch.folder / ARCHIVE)  # once, so that a recreated pod runs the same code
+    if kept:
+        launch.write(asdict(replace(request, pod=kept)))
+    else:
+        pod.create()
+    launch.detach(tools, [sys.executable, "-m", "fidicl_jax.launch.watcher", launch.name])
+
+
+def status(launch: Launch) -> str:
+    pod = Pod.of(launch)
+    if not (state := pod.state()):
+        return f"{launch.status()}, with no pod"
+    about = f"pod {pod.request.pod} is {state.lower()}"
+    if launch.running():
+        return f"running; {about}"
+    workers = ", ".join(one or "no answer" for one in pod.poll()) if state == ACTIVE else "none"
+    ending = "not watched" if job.status(launch.folder) in (job.LOST, "143") else launch.status()
+    return f"{ending}; {about}, and stays until it is deleted; workers: {workers}"
+
+
+def log(launch: Launch, worker: int) -> str:
+    pod = Pod.of(launch)
+    if worker >= pod.request.hosts:
+        raise InputError(f"the workers of {launch.name} are 0 to {pod.request.hosts - 1}")
+    path = pod.log(worker)
+    return launch.log() + (f"\nWorker {worker}:\n{path.read_text()}" if path.exists() else "")
+
+
+def stop(launch: Launch, *, delete: bool = False) -> None:
+    job.stop(launch.folder)
+    pod = Pod.of(launch)  # only now, as the watcher may just have replaced it
+    if pod.state() == ACTIVE:
+        try:
+            pod.stop()
+            pod.poll()
+        except ToolError as error:
+            warn(f"the workers may not have saved: {error}")
+    if delete or not pod.request.keep:
+        pod.delete()
+
+
+def _builds(words: Sequence[str], hosts: int) -> bool:
+    """Whether the workers need the tasks extra."""
+    if words[0] not in _READ_A_STORE or {"--store", "--gin.Data.store"} & set(words):
+        return words[0] == "tasks"
+    if hosts > 1:
+        raise InputError(
+            "several hosts cannot build a store; run fidicl tasks build --publish gs://BUCKET/store"
+            " with the same --gin_file, and add --store gs://BUCKET/store to the command"
+        )
+    return True
+
+
+def _check_outputs(words: Sequence[str], keep: bool) -> None:
+    for flag, value in pairwise(words):
+        if flag in _OUTPUTS and "://" not in value and not keep:
+            raise InputError(f"{flag} {value} would be deleted with the pod; give a gs:// URL")
+
+
+def _kept(launch: Launch, request: Request) -> str | None:
+    """The pod that an earlier launch of this name left, if it is still of use."""
+    if not launch.exists():
+        return None
+    earlier = Pod.of(launch)
+    if earlier.state() in ENDED:
+        earlier.delete()
+        return None
+    for field in ("project", "zone", "accelerator", "create_flags"):
+        if (value := getattr(earlier.request, field)) != getattr(request, field):
+            raise InputError(
+                f"{launch.name} still has a pod, with {field.replace('_', ' ')} {value}; choose "
+                f"another name, or first run: fidicl launch tpu delete {launch.name}"
+            )
+    return earlier.request.pod
+
+
+def _rehearse(pod: Pod, tools: Shell, tree: Tree) -> None:
+    pod.create()
+    tools.comment(f"Once the pod is active, it gets the working tree's {len(tree.files)} files:")
+    pod.stop()
+    pod.install()
+    pod.start()
+    tools.comment(f"Every {pod.request.poll:g} seconds:")
+    pod.state()
+    pod.poll()
+    tools.comment("After preemption:" if pod.request.keep else "After preemption, and at the end:")
+    pod.delete()

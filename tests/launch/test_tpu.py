@@ -1,0 +1,159 @@
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fidicl_jax.launch import job, project, watcher
+from fidicl_jax.launch.launches import Launch
+from fidicl_jax.launch.pod import Pod
+from tests.launch import standins
+
+RUN = "tpu run a --project p --zone us-z1-a --accelerator v4-16 --spot --poll 0.01"
+TRAIN = ("train", "--store", "gs://b/store", "--workdir=gs://b/run")
+
+
+def started(world, times=1):
+    world.until(lambda: len(world.calls(0)) == len(world.calls(1)) == times)
+
+
+def test_a_preempted_pod_is_recreated_with_the_same_tree_and_deleted_at_the_end(world):
+    foreign = world.folder / "pods/a"
+    foreign.mkdir(parents=True)
+    (foreign / "state").write_text("SUSPENDED")
+    for name in ("my run.gin", "key.secret"):
+        Path(name).write_text("first")
+    world.write("plan", "wait")
+    command = [*TRAIN, "--gin_file", "my run.gin", "--gin.A.b=['$(touch x)', \"`y` \\\n\"]"]
+    world.launch(RUN, *command)
+    Path("my run.gin").write_text("second")
+    started(world)
+    assert "is still running" in world.launch(RUN, *command, status=1)
+
+    standins.wipe(world.pods()[1])
+    started(world, 2)
+    tree = Path(world.calls(1)[1]["cwd"])
+    assert (tree / "my run.gin").read_text() == "first"
+    assert not (tree / "key.secret").exists()
+    assert world.calls(1)[1]["words"] == command
+    assert "--constraints constraints.txt --editable .[tpu,gcs]\n" in world.read("installs")
+
+    world.write("offline")  # which must not count as preemption
+    world.until(lambda: "Asking again" in Launch("tpu", "a").log())
+    world.write("finish")
+    (world.folder / "offline").unlink()
+    assert world.ending("tpu") == "finished, with no pod"
+    assert len(world.read("created").split()) == 2
+    assert "process 1, turn 1" in world.launch("tpu logs a --worker 1")
+    world.launch("tpu delete a")
+    assert world.pods() == [foreign]
+
+
+def test_retries_are_bounded(world):
+    world.write("plan", "137,wait")
+    world.launch(f"{RUN} --retries 1", *TRAIN)
+    assert world.ending("tpu") == "failed with status 1, with no pod"
+    assert (len(world.calls()), len(world.read("created").split())) == (2, 1)
+    assert "No retry is left" in world.launch("tpu logs a")
+
+
+def test_an_error_is_final_and_a_kept_pod_serves_again_until_it_is_deleted(world):
+    world.write("plan", "wait,2 wait")
+    world.launch(f"{RUN} --keep", *TRAIN)
+    assert world.ending("tpu").startswith("failed with status 2; pod a-")
+    assert len(world.calls(1)) == 1
+    assert "delete a" in world.launch(f"{RUN} --zone other", *TRAIN, status=1)
+
+    world.write("plan", "wait")
+    before = len(world.calls(0))
+    world.launch(f"{RUN} --keep", *TRAIN)
+    world.until(lambda: (len(world.calls(0)), len(world.calls(1))) == (before + 1, 2))
+    job.stop(Launch("tpu", "a").folder)  # as when the laptop shuts down
+    assert world.ending("tpu").endswith("workers: running, running")
+    assert world.launch("tpu stop a").endswith("workers: 143, 143\n")
+    assert (world.folder / "saved-1").exists()
+    assert len(world.read("created").split()) == len(world.pods()) == 1
+    world.launch("tpu delete a")
+    assert world.pods() == []
+
+
+def test_a_pod_that_does_not_answer_is_replaced(world, monkeypatch):
+    monkeypatch.setattr(Launch, "detach", lambda *_: None)
+    monkeypatch.setattr(Pod, "_ssh", lambda *_, **__: None)
+    monkeypatch.setattr(watcher, "_SILENT_POLLS", 1)
+    world.launch(f"{RUN} --retries 1", *TRAIN)
+    assert watcher.watch(Pod.of(Launch("tpu", "a"))) == 1
+    assert (len(world.read("created").split()), world.pods()) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "command", "message"),
+    [
+        ("--accelerator v5litepod-33", TRAIN, "did you mean v5litepod-32"),
+        ("--accelerator h100-8", TRAIN, "not a Cloud TPU"),
+        ("", ("trian",), "did you mean train"),
+        ("", ("train", "--workdir", "gs://b/run"), "tasks build --publish"),
+        ("", (*TRAIN, "--workdir", "here"), "would be deleted with the pod"),
+        ("", (*TRAIN, "--gin_file=run.secret"), "would not have run.secret"),
+        ("", (*TRAIN, "--gin_file", "../plan"), "would not have ../plan"),
+        ("", (*TRAIN, "--model", "gs://absent/model"), "fidicl launch tpu check"),
+        ("--gcloud=--no-such-flag", TRAIN, "unrecognized arguments"),
+    ],
+)
+def test_bad_input_creates_nothing(world, flags, command, message):
+    Path("run.secret").touch()
+    assert message in world.launch(f"{RUN} {flags}", *command, status=1)
+    assert (world.pods(), Launch("tpu", "a").running()) == ([], False)
+
+
+def test_outside_a_clone(world):
+    Path("constraints.txt").unlink()
+    assert "in a git clone of fidicl-jax" in world.launch(RUN, *TRAIN, status=1)
+
+
+def test_the_dry_runs_commands_work_when_pasted(world):
+    script = world.launch(f"{RUN} --dry-run", *TRAIN)
+    assert "${FIDICL_COORDINATOR:-auto}" in script
+    create = next(line for line in script.splitlines() if " create " in line)
+    assert {"--spot", "--runtime-version=tpu-ubuntu2204-base"} < set(shlex.split(create))
+    subprocess.run(["bash", "-c", create], check=True)
+    assert len(world.pods()) == 1
+
+
+def test_check_names_what_is_missing_with_its_remedy(world):
+    check, me = "tpu check --project p --zone us-z1-a --bucket b", "user:me@example.com"
+    answers = {"auth list": []}
+
+    def missing():
+        world.write("answers.json", json.dumps(answers))
+        return [one.remedy for one in project.check("p", "us-z1-a", "b", None) if not one.present]
+
+    assert missing() == ["gcloud auth login"]
+    answers["auth list"] = [{"account": "me@example.com"}]
+    assert missing() == ["gcloud projects create p"]
+    answers |= {
+        "projects describe p": {"projectNumber": "7"},
+        "billing projects describe p": {"billingEnabled": True},
+        "services list": [{"config": {"name": "compute.googleapis.com"}}],
+        "projects get-iam-policy p": {"bindings": [{"role": "roles/tpu.admin", "members": [me]}]},
+    }
+    workers = "serviceAccount:7-compute@developer.gserviceaccount.com"
+    assert missing() == [
+        "gcloud services enable tpu.googleapis.com --project=p",
+        f"gcloud projects add-iam-policy-binding p --member={me} "
+        "--role=roles/iam.serviceAccountUser",
+        "gcloud storage buckets create gs://b --location=us-z1 --project=p",
+        f"gcloud storage buckets add-iam-policy-binding gs://b --member={workers} "
+        "--role=roles/storage.admin",
+    ]
+    assert "4 missing" in world.launch(check, status=1)
+
+    answers["services list"].append({"config": {"name": "tpu.googleapis.com"}})
+    del answers["projects get-iam-policy p"]  # not all may read it
+    answers["storage buckets describe gs://b"] = {"name": "b"}
+    answers["storage buckets get-iam-policy gs://b"] = {
+        "bindings": [{"role": "roles/storage.admin", "members": [workers]}]
+    }
+    world.write("answers.json", json.dumps(answers))
+    assert "unknown  roles/tpu.admin" in world.launch(check)
