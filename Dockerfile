@@ -1,0 +1,14 @@
+# docker build --build-arg EXTRAS=cuda,gcs --tag fidicl .     (or tpu,gcs; add tasks to build stores)
+# JAX's wheels bring CUDA's libraries and libtpu, so one plain base serves both.
+FROM python:3.12-slim
+ARG EXTRAS=cuda,gcs
+COPY . /opt/fidicl
+RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 UV_COMPILE_BYTECODE=1 \
+    bash /opt/fidicl/launch/install.sh /opt/env "$EXTRAS"
+# Kubernetes mounts NVIDIA's driver under /usr/local/nvidia.
+ENV PATH=/opt/env/bin:/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PYTHONUNBUFFERED=1
+WORKDIR /work
+ENTRYPOINT ["fidicl"]
