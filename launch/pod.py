@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -81,12 +82,9 @@ class Pod:
         )
 
     def start(self) -> None:
-        request = self.request
-        join = "FIDICL_COORDINATOR=${FIDICL_COORDINATOR:-auto} " if request.hosts > 1 else ""
-        self._ssh(
-            f"cd ~/fidicl/tree/{shlex.quote(request.directory)} && "
-            f"{join}{_JOB.format('start')} ~/fidicl/env/bin/fidicl {shlex.join(request.command)}"
-        )
+        # Together, since each process waits only a few minutes for the others.
+        with ThreadPoolExecutor(1 if self._tools.dry else 16) as pool:
+            list(pool.map(self._start, range(self.request.hosts)))
 
     def stop(self) -> None:
         """Returns when all the workers have saved and exited."""
@@ -112,8 +110,24 @@ class Pod:
     def log(self, worker: int) -> Path:
         return self.launch.folder / f"worker-{worker}.log"
 
-    def _ssh(self, script: str, *flags: str, seconds: float = 300) -> None:
-        words = ("ssh", self.request.pod, "--worker=all", *flags, f"--command={script}")
+    def _start(self, worker: int) -> None:
+        request = self.request
+        # JAX finds the numbers itself, but a study needs them before it starts JAX.
+        join = (
+            "FIDICL_COORDINATOR=${FIDICL_COORDINATOR:-auto} "
+            f"FIDICL_PROCESSES={request.hosts} FIDICL_PROCESS_ID={worker} "
+        )
+        self._ssh(
+            f"cd ~/fidicl/tree/{shlex.quote(request.directory)} && "
+            f"{join if request.hosts > 1 else ''}{_JOB.format('start')} "
+            f"~/fidicl/env/bin/fidicl {shlex.join(request.command)}",
+            worker=worker,
+        )
+
+    def _ssh(
+        self, script: str, *flags: str, worker: int | str = "all", seconds: float = 300
+    ) -> None:
+        words = ("ssh", self.request.pod, f"--worker={worker}", *flags, f"--command={script}")
         self._gcloud("tpu-vm", *words, seconds=seconds)
 
     def _gcloud(self, *words: str, seconds: float = 300) -> str:

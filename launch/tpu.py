@@ -104,14 +104,21 @@ def log(launch: Launch, worker: int) -> str:
 def stop(launch: Launch, *, delete: bool = False) -> None:
     job.stop(launch.folder)
     pod = Pod.of(launch)  # only now, as the watcher may just have replaced it
-    if pod.state() == ACTIVE:
-        try:
-            pod.stop()
-            pod.poll()
-        except ToolError as error:
-            warn(f"the workers may not have saved: {error}")
-    if delete or not pod.request.keep:
-        pod.delete()
+    try:
+        if pod.state() == ACTIVE:
+            _save(pod)
+        if delete or not pod.request.keep:
+            pod.delete()
+    except ToolError as error:
+        raise InputError(f"{error}. The pod may still be billed, so run this again") from None
+
+
+def _save(pod: Pod) -> None:
+    try:
+        pod.stop()
+        pod.poll()
+    except ToolError as error:  # which must not keep a broken pod from being deleted
+        warn(f"the workers may not have saved: {error}")
 
 
 def _builds(words: Sequence[str], hosts: int) -> bool:

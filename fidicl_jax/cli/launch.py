@@ -115,7 +115,9 @@ def _run(args: argparse.Namespace) -> None:
     if not args.dry_run:
         terminal.say(f"Started. See: fidicl launch {args.kind} status|logs|stop {args.name}")
         if args.kind == "tpu":
-            terminal.say("The pod is recreated and deleted only while this machine is awake.")
+            terminal.say(
+                "Only while this machine is awake is the pod set up, recreated or deleted."
+            )
 
 
 def _status(args: argparse.Namespace) -> None:

@@ -109,13 +109,12 @@ def gcloud(*words):
     if verb == "scp":
         return [shutil.copy(args.rest[0], home) for home in homes]
     sessions = []
-    for worker, home in enumerate(homes):
+    for worker in range(WORKERS) if args.worker == "all" else [int(args.worker)]:
+        home = homes[worker]
         env = json.loads((world() / "image.json").read_text()) | {
             "HOME": str(home),
             # What Cloud TPU's metadata server would tell JAX.
             "FIDICL_COORDINATOR": f"127.0.0.1:{(pod / 'port').read_text()}",
-            "FIDICL_PROCESSES": str(WORKERS),
-            "FIDICL_PROCESS_ID": str(worker),
         }
         log = Path(args.output_directory or pod, f"{worker}.log")
         with log.open("w") as out:

@@ -74,6 +74,9 @@ def test_an_error_is_final_and_a_kept_pod_serves_again_until_it_is_deleted(world
     assert world.launch("tpu stop a").endswith("workers: 143, 143\n")
     assert (world.folder / "saved-1").exists()
     assert len(world.read("created").split()) == len(world.pods()) == 1
+    world.write("offline")
+    assert "may still be billed" in world.launch("tpu delete a", status=1)
+    (world.folder / "offline").unlink()
     world.launch("tpu delete a")
     assert world.pods() == []
 

@@ -34,7 +34,7 @@ def losses(workdir):
 def bucket(data_dir, tmp_path_factory):
     bucket = tmp_path_factory.mktemp("bucket")
     export_checkpoint(load_checkpoint("google-t5/t5-small"), f"file://{bucket}/model")
-    build = ["tasks", "build", *SMOKE, "--model", bucket / "model", "--publish", bucket / "store"]
+    build = ["tasks", "build", *SMOKE, "--publish", bucket / "store"]
     subprocess.run([*FIDICL, *build], check=True, timeout=SECONDS)
     return bucket
 
