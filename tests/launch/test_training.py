@@ -78,7 +78,7 @@ def test_two_slurm_nodes_that_reach_their_time_limit(world, bucket, train, unbro
     standins.scancel("--signal=TERM", next(world.folder.glob("jobs/*")).name)
     assert world.ending("slurm", seconds=SECONDS) == "finished", world.launch("slurm logs a")
     assert "Requeueing: retry 1" in world.launch("slurm logs a")
-    np.testing.assert_allclose(losses(bucket / "slurm"), unbroken, atol=1e-3)
+    np.testing.assert_allclose(losses(bucket / "slurm"), unbroken, atol=1e-4)
     assert (bucket / "slurm/export/config.json").exists()
 
 
@@ -99,5 +99,5 @@ def test_two_pod_workers_that_are_killed_and_wiped(world, bucket, train, unbroke
         "tpu logs a"
     )
     assert len(world.read("created").split()) == 2
-    np.testing.assert_allclose(losses(bucket / "tpu"), unbroken, atol=1e-3)
+    np.testing.assert_allclose(losses(bucket / "tpu"), unbroken, atol=1e-4)
     assert (bucket / "tpu/export/config.json").exists()
