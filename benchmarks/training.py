@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 
+import jax
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence

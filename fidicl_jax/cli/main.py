@@ -21,7 +21,7 @@ COMMANDS = {
     "study": "run many trainings and evaluations from one gin file",
     "plan": "check that a training run fits hardware that is absent",
     "launch": "run a command on a TPU pod, a GPU host or Slurm",
-    "report": "tabulate and chart result folders beside the paper's figures",
+    "report": "tabulate and chart results and studies beside the paper's figures",
 }
 
 

@@ -191,7 +191,7 @@ def test_the_studies_cover_the_papers_tables(name, tables):
 
 
 def test_the_other_studies_expand():
-    sizes = {"released": 19, "learning_rate": 5, "smoke": 3}
+    sizes = {"released": 23, "learning_rate": 5, "smoke": 3}
     assert {name: len(jobs_of(f"studies/{name}.gin")) for name in sizes} == sizes
     shipped = {path.stem for path in gin_files.PACKAGED.glob("studies/*.gin")}
     assert shipped == {*sizes, "table7", "shots", "perturbations"}
