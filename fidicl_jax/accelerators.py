@@ -71,6 +71,7 @@ ACCELERATORS = {
 
 
 def find(name: str) -> Accelerator:
+    name = re.sub("^v5e-", "v5litepod-", name)  # the same chip, as Cloud TPU spells it
     if name not in ACCELERATORS:
         raise unknown("accelerator", name, ACCELERATORS)
     return ACCELERATORS[name]

@@ -17,6 +17,7 @@ from fidicl_jax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 FIDICL = (sys.executable, "-m", "fidicl_jax")
+JOINING = ("train", "evaluate", "study")  # the commands that read a store, and span hosts
 _NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")  # what Cloud TPU takes, with room for a suffix
 _RECORD = "launch.json"
 _ENDINGS = {
@@ -82,6 +83,11 @@ class Launch:
 
 def every(kind: str) -> list[Launch]:
     return [Launch(kind, path.parent.name) for path in sorted(_root().glob(f"{kind}/*/{_RECORD}"))]
+
+
+def check_joins(command: Sequence[str], hosts: int) -> None:
+    if hosts > 1 and command[0] not in JOINING:
+        raise InputError(f"{command[0]} runs on one host, and this asks for {hosts}")
 
 
 def describe(status: str) -> str:

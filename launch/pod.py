@@ -2,10 +2,11 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -73,7 +74,9 @@ class Pod:
 
     def install(self) -> None:
         archive, target = self.launch.folder / ARCHIVE, f"{self.request.pod}:~/"
-        self._gcloud("tpu-vm", "scp", str(archive), target, "--worker=all", seconds=_SLOW)
+        # With --worker=all, scp refuses unless gcloud's key is in an SSH agent.
+        copy = partial(self._gcloud, "tpu-vm", "scp", str(archive), target, seconds=_SLOW)
+        self._on_each(lambda worker: copy(f"--worker={worker}"))
         self._ssh(
             "rm -rf ~/fidicl/tree ~/fidicl/job && mkdir -p ~/fidicl/tree && "
             f"tar -xzf ~/{ARCHIVE} -C ~/fidicl/tree && "
@@ -83,8 +86,7 @@ class Pod:
 
     def start(self) -> None:
         # Together, since each process waits only a few minutes for the others.
-        with ThreadPoolExecutor(1 if self._tools.dry else 16) as pool:
-            list(pool.map(self._start, range(self.request.hosts)))
+        self._on_each(self._start)
 
     def stop(self) -> None:
         """Returns when all the workers have saved and exited."""
@@ -109,6 +111,10 @@ class Pod:
 
     def log(self, worker: int) -> Path:
         return self.launch.folder / f"worker-{worker}.log"
+
+    def _on_each(self, action: Callable[[int], object]) -> None:
+        with ThreadPoolExecutor(1 if self._tools.dry else 16) as pool:
+            list(pool.map(action, range(self.request.hosts)))
 
     def _start(self, worker: int) -> None:
         request = self.request

@@ -4,8 +4,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from fidicl_jax.errors import InputError
 from fidicl_jax.launch import job, launches, shell
 from fidicl_jax.launch.launches import Launch
+
+_OURS = ("--nodes", "-N", "--ntasks", "--job-name", "-J", "--output", "-o")
 
 
 def run(
@@ -19,6 +22,9 @@ def run(
     sbatch: Sequence[str],
 ) -> None:
     tools.require("sbatch", "srun", "squeue", "scancel", "scontrol")
+    launches.check_joins(command, nodes)
+    if taken := [flag for flag in sbatch if flag.startswith(_OURS)]:
+        raise InputError(f"the launcher sets {taken[0]} itself; see its --nodes and --gpus")
     name, folder = launch.new_resource(), launch.folder
     if not tools.dry:
         if launch.exists() and _queued(launch):
@@ -30,7 +36,7 @@ def run(
         [
             "sbatch",
             f"--signal=TERM@{job.SAVE_SECONDS}",
-            *sbatch,  # of two values, the later holds: the user's signal, but our name and log
+            *sbatch,  # of two values the later holds, so the user may set the signal
             f"--job-name={name}",
             f"--nodes={nodes}",
             "--ntasks-per-node=1",

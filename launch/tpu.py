@@ -9,13 +9,16 @@ from itertools import pairwise
 from fidicl_jax import accelerators
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.launch import job
-from fidicl_jax.launch.launches import Launch
+from fidicl_jax.launch.launches import JOINING, Launch, check_joins
 from fidicl_jax.launch.pod import ACTIVE, ARCHIVE, ENDED, Pod, Request
 from fidicl_jax.launch.shell import Shell, ToolError
 from fidicl_jax.launch.tree import Tree
 
-_READ_A_STORE = ("train", "evaluate", "study")
-_OUTPUTS = ("--workdir", "--output", "--publish", "--save-classifier")
+_OUTPUTS = (
+    *("--workdir", "--output", "--publish", "--save-classifier"),
+    *("--gin.Training.workdir", "--gin.Evaluation.output"),
+)
+_STORES = ("--store", "--gin.Data.store")
 
 
 def run(
@@ -41,10 +44,13 @@ def run(
         raise launch.in_use()
     # Flags and their values alike, however they were joined.
     words = [
-        part for word in command for part in (word.split("=", 1) if word[:2] == "--" else [word])
+        part.strip("'\"")
+        for word in command
+        for part in (word.split("=", 1) if word[:2] == "--" else [word])
     ]
     builds = _builds(words, tpu.hosts)
-    _check_outputs(words, keep)
+    check_joins(command, tpu.hosts)
+    _check_places(words)
     tree = Tree.here()
     tree.check_holds(words)
     flags = ["--spot"] * spot + [f"--service-account={service_account}"] * bool(service_account)
@@ -77,7 +83,7 @@ def run(
     if kept:
         launch.write(asdict(replace(request, pod=kept)))
     else:
-        pod.create()
+        _create(pod)
     launch.detach(tools, [sys.executable, "-m", "fidicl_jax.launch.watcher", launch.name])
 
 
@@ -113,6 +119,16 @@ def stop(launch: Launch, *, delete: bool = False) -> None:
         raise InputError(f"{error}. The pod may still be billed, so run this again") from None
 
 
+def _create(pod: Pod) -> None:
+    try:
+        pod.create()
+    except (ToolError, KeyboardInterrupt) as error:
+        raise InputError(
+            f"{str(error) or 'interrupted'}. In case the request went through, run: "
+            f"fidicl launch tpu delete {pod.launch.name}"
+        ) from None
+
+
 def _save(pod: Pod) -> None:
     try:
         pod.stop()
@@ -123,7 +139,7 @@ def _save(pod: Pod) -> None:
 
 def _builds(words: Sequence[str], hosts: int) -> bool:
     """Whether the workers need the tasks extra."""
-    if words[0] not in _READ_A_STORE or {"--store", "--gin.Data.store"} & set(words):
+    if words[0] not in JOINING or set(_STORES) & set(words):
         return words[0] == "tasks"
     if hosts > 1:
         raise InputError(
@@ -133,10 +149,15 @@ def _builds(words: Sequence[str], hosts: int) -> bool:
     return True
 
 
-def _check_outputs(words: Sequence[str], keep: bool) -> None:
+def _check_places(words: Sequence[str]) -> None:
+    """A worker's disk is wiped by each new install, also in a pod that is kept."""
+    if words[0] in JOINING and not set(_OUTPUTS) & set(words):
+        raise InputError(f"name a gs:// URL for the output of {words[0]} on the command line")
     for flag, value in pairwise(words):
-        if flag in _OUTPUTS and "://" not in value and not keep:
+        if flag in _OUTPUTS and "://" not in value:
             raise InputError(f"{flag} {value} would be deleted with the pod; give a gs:// URL")
+        if flag in _STORES and "://" not in value and words[0] in JOINING:
+            raise InputError(f"the workers would not have the store {value}; give its gs:// URL")
 
 
 def _kept(launch: Launch, request: Request) -> str | None:

@@ -26,7 +26,7 @@ def watch(pod: Pod) -> int:
             status = _attempt(pod)
             _note(f"The command ended with status {status}.")
             break
-        except (_Interrupted, ToolError) as why:
+        except Exception as why:  # whatever it is, the pod must not be left behind
             then = f"Retry {attempt + 1} of {retries}" if attempt < retries else "No retry is left"
             _note(f"{why}. {then}.")
             time.sleep(pod.request.poll)

@@ -11,9 +11,8 @@ from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.model.checkpoint import load_tokenizer
-from fidicl_jax.model.runtime import resolve_dtype
 from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import READOUT, Settings, open_model
+from fidicl_jax.predict.settings import READOUT, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,14 +47,9 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("name the result folder with --output")
     output = as_path(config.output)
     fusions = config.fusions
-    rules = {
-        name: getattr(config, name) for name in ("layout", "ensemble_rule", "length_normalize")
-    }
-    for fusion in fusions:
-        Settings(fusion=fusion, **rules).check()
+    config.check()
     hardware.join(args)
     mesh = run_setup.make_hardware(args).for_inference()
-    resolve_dtype(config.dtype)
 
     store = data.open_store(
         load_tokenizer(config.model),
@@ -70,8 +64,7 @@ def run(args: argparse.Namespace) -> None:
         terminal.say(f"auto is {own or READOUT}: {checkpoint.name} {why}.")
     if others := [name for name in fusions if name not in ("auto", "zero-shot", READOUT, own)]:
         warn(f"{checkpoint.name} was not trained for {', '.join(others)}")
-    given = {name: value for name, value in rules.items() if value is not None}
-    checkpoint = replace(checkpoint, record=replace(checkpoint.record, **given))
+    checkpoint = replace(checkpoint, record=replace(checkpoint.record, **config.rules))
     learners = make_learners(checkpoint, [(own or READOUT) if f == "auto" else f for f in fusions])
     evaluate(
         checkpoint, learners, store, protocol, output, partial(terminal.progress, unit="results")

@@ -3,8 +3,9 @@
 import argparse
 import inspect
 import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fidicl_jax.cli import terminal
@@ -109,15 +110,26 @@ def _run(args: argparse.Namespace) -> None:
         raise unknown("fidicl command", args.command[0], COMMANDS)
     if (token := os.environ.get("HF_TOKEN")) and any(token in word for word in args.command):
         raise InputError("the command holds HF_TOKEN's value, which others could read; remove it")
+    if args.kind != "gpu":  # where a mistake shows at once, and costs nothing
+        check_settings(args.command)
     launch, start = Launch(args.kind, args.name), _LAUNCHERS[args.kind].run
     flags = {name: getattr(args, name) for name in inspect.getfullargspec(start).kwonlyargs}
     start(launch, Shell(args.dry_run), args.command, **flags)
     if not args.dry_run:
-        terminal.say(f"Started. See: fidicl launch {args.kind} status|logs|stop {args.name}")
+        verb = "Launched" if args.kind == "gpu" else "Requested"
+        terminal.say(f"{verb}. See: fidicl launch {args.kind} status|logs|stop {args.name}")
         if args.kind == "tpu":
             terminal.say(
                 "Only while this machine is awake is the pod set up, recreated or deleted."
             )
+
+
+def check_settings(command: Sequence[str]) -> None:
+    """In a child, so that this process needs no JAX."""
+    if command[0] in ("train", "study"):
+        check = [sys.executable, "-m", "fidicl_jax", *command, "--dry-run"]
+        if subprocess.run(check, stdout=subprocess.DEVNULL, check=False).returncode:
+            raise InputError("the command's settings were refused, and nothing was created")
 
 
 def _status(args: argparse.Namespace) -> None:

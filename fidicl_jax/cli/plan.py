@@ -112,7 +112,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f"{size('state_bytes')} of weights and moments",
         compiler,
         f"  peak memory    {peak}",
-        f"  collectives    {collectives or 'none'}",
+        f"  collectives    {collectives or ('unknown' if found['refusal'] else 'none')}",
         "Estimated by arithmetic",
         f"  an update      {found['typical_flops'] / 1e12:,.1f} TFLOP on typical P3 rows, "
         f"{found['largest_flops'] / 1e12:,.1f} at most",

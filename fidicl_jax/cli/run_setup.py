@@ -9,7 +9,8 @@ from fidicl_jax.cli import gin_files
 from fidicl_jax.cli.hardware import Hardware
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.predict.settings import DEFAULT_MODEL
+from fidicl_jax.model.runtime import check_dtype
+from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings
 from fidicl_jax.training.config import RunConfig
 
 _PARTS = {name: gin_files.configurable(cls) for name, cls in get_type_hints(RunConfig).items()}
@@ -32,6 +33,17 @@ class Evaluation:
     @property
     def fusions(self) -> Sequence[str]:
         return [self.fusion] if isinstance(self.fusion, str) else self.fusion
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """Those that are given, in place of the checkpoint's own."""
+        names = ("layout", "ensemble_rule", "length_normalize")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def check(self) -> None:
+        check_dtype(self.dtype)
+        for fusion in self.fusions:
+            Settings(fusion=fusion, **self.rules).check()
 
 
 @gin_files.configurable

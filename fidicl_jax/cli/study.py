@@ -44,10 +44,12 @@ def run(args: argparse.Namespace) -> None:
     flags += [f"--module={name}" for name in args.modules or ()]
     flags += ["--skip-absent"] * bool(args.skip_absent)
     # On several hosts each runs the study, and their commands join up, one run at a time.
+    if args.coordinator and args.process_id is None:
+        raise InputError("a study on several hosts needs --process-id, also with auto")
     alone, first = args.coordinator is None, not args.process_id
     children = processes.Processes(processes.visible_gpus() if alone else [])
     with lock.FolderLock(folder.path).held() if alone else nullcontext():
-        Schedule(jobs, baseline, folder, flags, children, writes=first)()
+        Schedule(jobs, baseline, folder, flags, children, writes=first, alone=alone)()
     if first:
         report.print_summary([folder.path])
         terminal.say(f"Wrote {path / 'results.csv'}. For charts: fidicl report {path}")

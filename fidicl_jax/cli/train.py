@@ -21,6 +21,7 @@ from fidicl_jax.training.summary import work_folder
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="a folder or a gs:// URL for the run")
     parser.add_argument("--dtype", help="to compute in: auto (default), float32 or bfloat16")
+    parser.add_argument("--dry-run", action="store_true", help="check and print the settings")
     hardware.add_arguments(parser)
     task_setup.add_arguments(parser)
 
@@ -29,10 +30,13 @@ def run(args: argparse.Namespace) -> None:
     gin_files.parse(args.gin_file, args.gin_bindings)
     config, data = run_setup.make_run(args), gin_files.make(task_setup.Data, args)
     devices = run_setup.make_hardware(args)
+    runtime.check_dtype(config.training.dtype)
+    if args.dry_run:
+        print("\n".join(f"{name} = {value!r}" for name, value in config.settings().items()))
+        return
     workdir = work_folder(config.training.workdir)
     hardware.join(args)
     devices.check()
-    runtime.resolve_dtype(config.training.dtype)
     runtime.keep_compiled_programs()
     origin = Origin.of(config)
     mesh = devices.for_training(origin.shape)

@@ -26,7 +26,9 @@ class StudyRun:
     candidates: list[str] = field(default_factory=list)  # the best of them in validation is chosen
     selected: str | None = None
     paper: str | None = None  # "size/init" of the paper's rows that it stands for
-    done: list[str] = field(default_factory=list)  # of the commands train and evaluate
+    # The settings with which train and evaluate last finished, and the model that they began from.
+    done: dict[str, dict[str, Any]] = field(default_factory=dict)
+    source: str | None = None
 
 
 class StudyFolder:

@@ -20,11 +20,15 @@ from fidicl_jax.model.t5 import T5
 DTYPES = ("auto", "float32", "bfloat16")
 
 
-def resolve_dtype(name: str) -> jnp.dtype:
+def check_dtype(name: str) -> None:
     if name in ("float16", "fp16", "half"):
         raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
     if name not in DTYPES:
         raise unknown("dtype", name, DTYPES)
+
+
+def resolve_dtype(name: str) -> jnp.dtype:
+    check_dtype(name)
     if name == "auto":
         name = "bfloat16" if has_fast_bfloat16(jax.devices()[0]) else "float32"
     return jnp.dtype(name)

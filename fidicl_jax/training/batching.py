@@ -15,6 +15,8 @@ from fidicl_jax.fusion.planner import MAX_SEQUENCE
 from fidicl_jax.training.config import Batching, Episodes
 
 _SHORTEST_ROW = 512  # unless no segment can be so long; shorter rows pack badly
+# Nodes attend to each other densely. At twice this, XL's step overflows a v5e's on-chip memory.
+_MOST_NODES = 4096
 TOKENS_PER_NODE = 16  # in a full micro-batch; P3's inputs are longer still, on average
 
 
@@ -47,7 +49,8 @@ class Batcher:
             )
         self._segments, self._tokens = len(worst.segments), tokens
         budget = tokens * shards
-        most = np.clip(budget // TOKENS_PER_NODE, worst.nodes, worst.nodes * episodes.count)
+        nodes = min(budget // TOKENS_PER_NODE, _MOST_NODES)
+        most = np.clip(nodes, worst.nodes, worst.nodes * episodes.count)
         # Fewer nodes than this would save next to nothing, beside the encoder's work.
         least = min(most, np.clip(budget, worst.tokens, worst.tokens * episodes.count) / 64)
         sizes = np.geomspace(most, least, batching.node_sizes)

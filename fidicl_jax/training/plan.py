@@ -50,7 +50,8 @@ def absent_devices(accelerator: Accelerator, compiler: str) -> list[jax.Device]:
     if compiler == "tpu":
         # Without these, libtpu asks a metadata server what it is running on.
         os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
-        os.environ.update(TPU_ACCELERATOR_TYPE=accelerator.name)
+        # No chip is opened, so its lock against a second process is not needed.
+        os.environ.update(TPU_ACCELERATOR_TYPE=accelerator.name, ALLOW_MULTIPLE_LIBTPU_LOAD="1")
         options: dict[str, object] = (
             {"chip_config_name": "megacore"} if accelerator.chip.per_chip > 1 else {}
         )
@@ -66,9 +67,10 @@ def compile_step(trainer: Trainer) -> Compiled:
     try:
         accumulate, apply = (traced.lower().compile() for traced in trainer.trace())
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise InputError(f"the step does not compile: {str(error)[:300]}") from error
-        return Compiled(None, {}, str(error).partition("\n")[0])
+        message = " ".join(str(error).split())
+        if "RESOURCE_EXHAUSTED" not in message or "hbm" not in message[:300].lower():
+            raise InputError(f"the step does not compile: {message[:200]}") from error
+        return Compiled(None, {}, message[:300])
     _, frozen, moments = trainer.step.abstract
     # Each program leaves on the device the part of the state that it does not take.
     peak = max(_bytes(accumulate) + device_bytes(moments), _bytes(apply) + device_bytes(frozen))

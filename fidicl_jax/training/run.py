@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from fidicl_jax import hosts
 from fidicl_jax.data.episodes import Sampler
+from fidicl_jax.data.store import key_of
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import runtime
@@ -201,7 +202,9 @@ class Run:
                 array.delete()
             params = self._checkpoints.params(step, self._trainer.step.abstract)
         export_checkpoint(self._checkpoint(params), self.workdir / EXPORT)
-        self._write_summary({"step": step, "validation": self._scores.get(step)})
+        self._write_summary(
+            {"step": step, "validation": self._scores.get(step), "run": key_of(self._meaning())}
+        )
         log.info("Exported step %s to %s.", f"{step:,}", self.workdir / EXPORT)
         return self.workdir / EXPORT
 

@@ -25,9 +25,8 @@ def write(workdir: Path, **content: Any) -> None:
     write_versioned(workdir / SUMMARY, FORMAT_VERSION, content, indent=1)
 
 
-def exported_score(workdir: Path) -> float:
-    """In validation."""
-    exported = read_versioned(workdir / SUMMARY, FORMAT_VERSION).get("exported") or {}
-    if exported.get("validation") is None:
-        raise InputError(f"{workdir} has exported no validated checkpoint")
-    return exported["validation"]
+def exported(workdir: Path) -> dict[str, Any]:
+    """The export's `step` and `validation` score, and a hash of the `run`'s meaning."""
+    if found := read_versioned(workdir / SUMMARY, FORMAT_VERSION).get("exported"):
+        return found
+    raise InputError(f"{workdir} has exported nothing")

@@ -28,7 +28,7 @@ def test_xxl_does_not_fit_one_gpu(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--accelerator v5e-32", "did you mean"),
+        ("--accelerator v5e-33", "did you mean v5litepod-32"),
         ("--accelerator v4-8 --gin_file hardware/gpu_8.gin", "v4-8 has 4"),
     ],
 )

@@ -2,10 +2,12 @@ import argparse
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -79,7 +81,8 @@ def statuses(tmp_path):
 
 
 def test_models_pass_along_and_finished_runs_are_skipped(run, tmp_path):
-    status, calls = run("--data-dir", "mirror")
+    run = partial(run, "--data-dir", "mirror")
+    status, calls = run()
     assert (status, len(calls)) == (0, 9)
     work = tmp_path / "work"
     for call, name, source in [
@@ -100,6 +103,25 @@ def test_models_pass_along_and_finished_runs_are_skipped(run, tmp_path):
     assert run("--gin.Training.save_every=2") == (0, {})
     assert set(run("--gin.Protocol.seeds=[0]", "--gin.Study.runs=['best']")[1]) == {"evaluate best"}
     assert set(statuses(tmp_path).values()) == {"finished"} and len(statuses(tmp_path)) == 7
+
+
+def test_changed_data_or_a_changed_parent_is_not_skipped(run, tmp_path, capsys):
+    assert run("--gin.Study.runs=['sweep']")[0] == 0
+    assert len(run("--gin.Study.runs=['sweep']", "--max-rows", "9")[1]) == 4
+    reseeded = ["--max-rows", "9", "--gin.first/Run.bindings={'Training.seed':5}"]
+    assert list(run("--gin.Study.runs=['first']", *reseeded)[1]) == ["train first"]
+    assert run("--gin.Study.runs=['sweep']", *reseeded) == (1, {})
+    assert "sweep-1 failed: the model that it began from has changed" in capsys.readouterr().err
+    for folder in tmp_path.glob("work/sweep-*"):
+        shutil.rmtree(folder)
+    status, calls = run("--gin.Study.runs=['sweep']", *reseeded)
+    assert (status, len(calls)) == (0, 3)
+
+
+def test_a_study_that_leaves_out_its_baseline_has_a_report(run, tmp_path):
+    assert run("--gin.Study.runs=['first']", "--gin.Study.baseline='other'")[0] == 0
+    (tmp_path / "work/first/training.json").unlink()  # the stand-in's
+    assert main(["report", str(tmp_path / "work")]) == 0
 
 
 def test_a_failure_stops_only_what_depends_on_it(run, tmp_path, monkeypatch):
@@ -145,6 +167,7 @@ def test_independent_runs_get_gpus_of_their_own(run, monkeypatch):
         ("again/Run.model='m'", "only one of"),
         ("Validation.tasks=[]", "sweep-1 has no validation score"),
         ("other/Run.bindings={'Training.stepz':1}", "run other: unknown gin name"),
+        ("Evaluation.layout='nope'", "unknown layout"),
         ("other/Run.train='runs/smok.gin'", "did you mean runs/smoke.gin"),
         ("sweep/Run.grid={'Training.seed':[]}", "a grid has from 1"),
         ("sweep/Run.grid={'Model.pretrained':['a/b','a b']}", "both named sweep-a_b"),

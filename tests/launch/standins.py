@@ -107,7 +107,7 @@ def gcloud(*words):
     if (pod / "state").read_text() != "ACTIVE":
         sys.exit("ERROR: (gcloud) no such TPU")
     if verb == "scp":
-        return [shutil.copy(args.rest[0], home) for home in homes]
+        return shutil.copy(args.rest[0], homes[int(args.worker)])
     sessions = []
     for worker in range(WORKERS) if args.worker == "all" else [int(args.worker)]:
         home = homes[worker]

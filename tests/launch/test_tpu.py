@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from fidicl_jax.cli import launch
+from fidicl_jax.cli.launch import check_settings
 from fidicl_jax.launch import job, project, watcher
 from fidicl_jax.launch.launches import Launch
 from fidicl_jax.launch.pod import Pod
@@ -97,7 +99,11 @@ def test_a_pod_that_does_not_answer_is_replaced(world, monkeypatch):
         ("--accelerator h100-8", TRAIN, "not a Cloud TPU"),
         ("", ("trian",), "did you mean train"),
         ("", ("train", "--workdir", "gs://b/run"), "tasks build --publish"),
-        ("", (*TRAIN, "--workdir", "here"), "would be deleted with the pod"),
+        ("", TRAIN[:3], "name a gs:// URL"),
+        ("", (*TRAIN, "--store", "store"), "would not have the store"),
+        ("", ("report", "gs://b/run"), "runs on one host"),
+        ("", (*TRAIN, "--gin.Model.pretrained='run.secret'"), "would not have run.secret"),
+        ("--keep", (*TRAIN, "--workdir", "here"), "would be deleted with the pod"),
         ("", (*TRAIN, "--gin_file=run.secret"), "would not have run.secret"),
         ("", (*TRAIN, "--gin_file", "../plan"), "would not have ../plan"),
         ("", (*TRAIN, "--model", "gs://absent/model"), "fidicl launch tpu check"),
@@ -108,6 +114,13 @@ def test_bad_input_creates_nothing(world, flags, command, message):
     Path("run.secret").touch()
     assert message in world.launch(f"{RUN} {flags}", *command, status=1)
     assert (world.pods(), Launch("tpu", "a").running()) == ([], False)
+
+
+def test_a_study_with_a_cycle_creates_nothing(world, monkeypatch):
+    monkeypatch.setattr(launch, "check_settings", check_settings)
+    cycle = ("--gin_file", "studies/smoke.gin", "--gin.rate/Run.start='best'")
+    assert "were refused" in world.launch(RUN, "study", *TRAIN[1:], *cycle, status=1)
+    assert world.pods() == []
 
 
 def test_outside_a_clone(world):

@@ -10,15 +10,16 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
-from fidicl_jax.cli import gin_files, run_setup
+from fidicl_jax.cli import gin_files, run_setup, task_setup
 from fidicl_jax.cli.run_setup import Evaluation, Run, Study
 from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.study_folder import StudyRun
-from fidicl_jax.predict.settings import Settings
+from fidicl_jax.model.runtime import check_dtype
 
 MAX_RUNS = 1000
+_OF_DATA = ("data_dir", "max_rows", "modules", "own_tasks")
 TRAIN, EVALUATE = "train", "evaluate"
 MODEL_NAMES = {TRAIN: "Model.pretrained", EVALUATE: "Evaluation.model"}
 
@@ -131,22 +132,25 @@ def _job(
     for command, names in files.items():
         override = [f"{MODEL_NAMES[command]}={source!r}"] if source else []
         gin_files.parse(names, [*job.bindings, *override])
-        job.devices = max(job.devices, run_setup.make_hardware(args).devices or 1)
+        hardware, data = run_setup.make_hardware(args), gin_files.make(task_setup.Data, args)
+        least = (hardware.fsdp or 1) * (hardware.tensor or 1)
+        job.devices = max(job.devices, hardware.devices or least)
+        settings |= {f"Data.{name}": asdict(data)[name] for name in _OF_DATA}
         if command == TRAIN:
             config = run_setup.make_run(args)
+            check_dtype(config.training.dtype)
             settings |= config.settings()
             job.tasks += run_setup.task_names(config)
             source = f"run:{record.name}"
         else:
             evaluation, protocol = (gin_files.make(cls, args) for cls in (Evaluation, Protocol))
-            for fusion in evaluation.fusions:
-                Settings(fusion=fusion).check()
+            evaluation.check()
             for part in (evaluation, protocol):
                 settings |= {f"{type(part).__name__}.{k}": v for k, v in asdict(part).items()}
             job.tasks += protocol.task_names
     for name in ("Training.workdir", "Evaluation.output"):
         settings.pop(name, None)
-    record.settings = json.loads(json.dumps(settings))
+    record.settings = json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
     return job
 
 

@@ -4,24 +4,31 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
+from typing import Any
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.cli.studies.expansion import MODEL_NAMES, TRAIN, Job
 from fidicl_jax.cli.studies.processes import Processes
+from fidicl_jax.data.store import key_of
 from fidicl_jax.evaluation.study_folder import BLOCKED, FAILED, FINISHED, PENDING, StudyFolder
 from fidicl_jax.paths import reaching
 from fidicl_jax.training import summary
 
 # These do not change what a finished command gave.
 _FREE = (
-    "Batching.",
-    "Training.log_every",
-    "Training.save_every",
-    "Training.keep",
-    "Training.profile",
+    *("Batching.", "Training.dtype", "Training.profile"),
+    *("Training.log_every", "Training.save_every", "Training.keep"),
 )
 _OF_EVALUATION = ("Evaluation.", "Protocol.")
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+
+def _deciding(job: Job, command: str) -> dict[str, Any]:
+    """The settings that a command's output depends on."""
+    free = (*_FREE, *(_OF_EVALUATION if command == TRAIN else ()))
+    return {key: value for key, value in job.record.settings.items() if not key.startswith(free)}
 
 
 @dataclass
@@ -32,60 +39,51 @@ class Schedule:
     flags: Sequence[str]  # for every command
     processes: Processes
     writes: bool  # whether this process keeps the study's records
+    alone: bool  # or beside other hosts, each with a schedule like this
 
     def __call__(self) -> None:
         self._recall()
         try:
             while self._advance():
                 name, status = self.processes.wait()
-                job = self.jobs[name]
-                if status in _STOPPED:  # another host was preempted, and this one may be next
-                    sys.exit(status)
-                elif status:
-                    job.record.status = FAILED
-                    terminal.say(f"{name} failed: {self._next(job)} ended with {status}.", "red")
-                else:
-                    job.record.done.append(self._next(job))
+                job, command = self.jobs[name], self._left[name][0]
+                if not status:
+                    job.record.done[self._left[name].pop(0)] = _deciding(job, command)
+                elif status not in _STOPPED:
+                    self._fail(job, FAILED, f"{command} ended with status {status}")
                 self._write(table=True)
+                # Hosts may not all see one failure alike, and would go on to different runs.
+                if status in _STOPPED or (status and not self.alone):
+                    sys.exit(status if status > 0 else 128 - status)
         finally:
             self.processes.stop()
         self._write(table=True)
 
     def _recall(self) -> None:
-        """A command stays done if its output is there, and all that it depends on is as it was."""
+        """A command stays done if its output is there, and its settings are as they were."""
         before = {run.name: run for run in self.folder.read()[0]} if self.folder.exists() else {}
+        self._left: dict[str, list[str]] = {}  # each run's commands
+        self._sound: set[str] = set()  # the runs whose starting model is known, and unchanged
         for name, job in self.jobs.items():
-            old, new = before.pop(name, None), job.record
-            if old is None or not all(map(self._has_model, job.needs)):
-                continue
-            changed = [
-                key
-                for key, value in new.settings.items()
-                if old.settings.get(key, value) != value and not key.startswith(_FREE)
-            ]
-            for command in job.files:
-                kept = not any(
-                    command != TRAIN or not c.startswith(_OF_EVALUATION) for c in changed
-                )
-                if not (kept and command in old.done and self._has_output(name, command)):
-                    break
-                new.done.append(command)
+            with reaching(self.folder.path):
+                if (old := before.pop(name, None)) and self.folder.workdir(name).exists():
+                    job.record.done, job.record.source = old.done, old.source
+                self._left[name] = list(dropwhile(partial(self._is_done, job), job.files))
         self._others = list(before.values())  # left out this time, but still in the folder
         if skipped := [
-            name for name, job in self.jobs.items() if job.files and not self._next(job)
+            name for name, job in self.jobs.items() if job.files and not self._left[name]
         ]:
             terminal.say(f"Already finished: {', '.join(skipped)}.")
 
-    def _has_model(self, name: str) -> bool:
-        job = self.jobs[name]
-        return (
-            TRAIN in job.record.done if TRAIN in job.files else all(map(self._has_model, job.needs))
-        )
-
-    def _has_output(self, name: str, command: str) -> bool:
+    def _is_done(self, job: Job, command: str) -> bool:
+        name, old = job.record.name, job.record.done.get(command)
+        if old is None or any(old.get(k, v) != v for k, v in _deciding(job, command).items()):
+            return False
         export = self.folder.workdir(name) / summary.EXPORT
-        with reaching(export):
-            return export.exists() if command == TRAIN else self.folder.results(name).exists()
+        return export.exists() if command == TRAIN else self.folder.results(name).exists()
+
+    def _has_model(self, name: str) -> bool:
+        return name in self._sound and TRAIN not in self._left[name]
 
     def _advance(self) -> bool:
         """Starts all that is ready and has room. False once nothing is running."""
@@ -94,28 +92,46 @@ class Schedule:
             if record.status != PENDING or name in self.processes.running:
                 continue
             if lost := [need for need in job.needs if self._is_lost(need)]:
-                record.status = BLOCKED
-                terminal.say(f"{name} cannot run without {lost[0]}.", "red")
-            elif all(map(self._has_model, job.needs)):
-                if record.candidates and not record.selected:
-                    record.selected = max(record.candidates, key=self._validation)
-                    terminal.say(f"{name} is {record.selected}, the best in validation.")
-                if command := self._next(job):
-                    self.processes.start(name, self._arguments(job, command), job.devices)
+                self._fail(job, BLOCKED, f"it needs {lost[0]}")
+            elif all(map(self._has_model, job.needs)) and self._settle_source(job):
+                if left := self._left[name]:
+                    self.processes.start(name, self._arguments(job, left[0]), job.devices)
                 else:
                     record.status = FINISHED
         self._write()
         return bool(self.processes.running)
 
+    def _settle_source(self, job: Job) -> bool:
+        """False if the run was begun from another model than the one that it would get now."""
+        record = job.record
+        if record.name in self._sound:
+            return True
+        if record.candidates:
+            record.selected = max(record.candidates, key=self._validation)
+            terminal.say(f"{record.name} is {record.selected}, the best in validation.")
+        source = None
+        if other := record.selected or record.start:
+            parent = self.jobs[other].record
+            trained = TRAIN in parent.done and summary.exported(self.folder.workdir(other))
+            source = key_of(other, parent.source, trained)
+        if job.files and record.source not in (None, source):
+            folder = self.folder.workdir(record.name)
+            self._fail(job, FAILED, f"the model that it began from has changed; delete {folder}")
+            return False
+        record.source = source
+        self._sound.add(record.name)
+        return True
+
+    def _fail(self, job: Job, status: str, why: str) -> None:
+        job.record.status = status
+        terminal.say(f"{job.record.name} {status}: {why}.", "red")
+
     def _is_lost(self, name: str) -> bool:
         """A failed evaluation takes nothing from the runs that need only the model."""
         return self.jobs[name].record.status in (FAILED, BLOCKED) and not self._has_model(name)
 
-    def _next(self, job: Job) -> str:
-        return next((command for command in job.files if command not in job.record.done), "")
-
     def _validation(self, name: str) -> float:
-        return summary.exported_score(self.folder.workdir(name))
+        return summary.exported(self.folder.workdir(name))["validation"]
 
     def _model(self, job: Job, *, trained: bool) -> str | None:
         if trained and TRAIN in job.files:

@@ -152,6 +152,8 @@ def read(path: Path, baseline: str | None = None) -> Study:
         if not all(isinstance(*field) for field in fields):
             raise InputError(f"{path / 'study.json'} is damaged")
     by_folder = {folder.workdir(one.name): one for one in records}
+    if own not in [one.name for one in records]:  # the study was cut down to other runs
+        own = None
     return Study(path, by_folder, own if baseline is None else baseline)
 
 
