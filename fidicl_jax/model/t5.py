@@ -39,6 +39,20 @@ def _dense(x: Float[Array, "positions fan_in"], weights: nnx.Param) -> Array:
     return product("ni,io->no", x, weights[...])
 
 
+@jax.custom_vjp
+def _unfused_gradient(x: Array) -> Array:
+    """A CPU would fuse what precedes this gradient into its transpose, and read that by columns."""
+    return x
+
+
+_unfused_gradient.defvjp(
+    lambda x: (x, None),
+    lambda _, grad: (
+        jax.lax.platform_dependent(grad, cpu=jax.lax.optimization_barrier, default=lambda x: x),
+    ),
+)
+
+
 class Norm(nnx.Module):
     def __init__(self, config: T5Config, new: NewParam) -> None:
         self.epsilon = config.norm_epsilon
@@ -93,9 +107,9 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: States, dropout: Dropout) -> States:
         normed = self.norm(x)
-        hidden = _ACTIVATIONS[self.activation](_dense(normed, self.wi))
+        hidden = _ACTIVATIONS[self.activation](_unfused_gradient(_dense(normed, self.wi)))
         if self.wi_linear is not None:
-            hidden *= _dense(normed, self.wi_linear)
+            hidden *= _unfused_gradient(_dense(normed, self.wi_linear))
         return _dense(dropout(hidden), self.wo)
 
 
