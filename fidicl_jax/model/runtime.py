@@ -73,7 +73,7 @@ def matmul_ceiling(dtype: DTypeLike) -> float:
     square = jnp.ones((size, size), dtype, device=jax.local_devices()[0])
     multiply = jax.jit(partial(product, "ij,jk->ik"))
     seconds = timeit.repeat(
-        lambda: multiply(square, square).block_until_ready(), number=1, repeat=8
+        lambda: multiply(square, square).block_until_ready(), number=1, repeat=20
     )
     return 2 * size**3 / min(seconds)
 
