@@ -1,113 +1,80 @@
-"""16-shot FiD on RTE in float32: this package against the paper's recipe on PyTorch.
+"""16-shot FiD on RTE: this package against its peers, in turn, from text to scores.
 
-Each side runs in a process of its own, in turn. Rates leave out loading, compiling and encoding
-the shots.
+Rates leave out loading, compiling and encoding the shots. Slow peers get the first 32 queries.
 """
 
-import json
-import re
-import statistics
 import time
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from benchmarks import common
+from benchmarks import common, peers, rte
+from fidicl_jax.bench.cost import scoring_flops
+from fidicl_jax.bench.rounds import Trial, alternate
+from fidicl_jax.cli import terminal
+from fidicl_jax.data.examples import Example
+from fidicl_jax.model import runtime
+from fidicl_jax.predict.settings import open_model
 
-RECIPE_QUERIES = 32
-RECIPE_BATCH = 32
-
-
-def workload(mirror: Path) -> tuple[list[tuple[str, str]], list[str], list[str]]:
-    """Shots, queries and choices under promptsource's `GPT-3 style` template."""
-    import jinja2
-    import yaml
-
-    text = (mirror / "templates/super_glue/rte/templates.yaml").read_text()
-    templates = yaml.safe_load(re.sub(r"!Template\w*", "", text))["templates"].values()
-    entry = next(entry for entry in templates if entry["name"] == "GPT-3 style")
-    choices = [choice.strip() for choice in entry["answer_choices"].split("|||")]
-    template = jinja2.Template(entry["jinja"].split("|||")[0])
-    shots = common.read_rows(mirror / "fewshot/super_glue_rte/0.jsonl")
-    queries = common.read_rows(mirror / "raw/super_glue/rte/validation.jsonl")
-    return (
-        [(template.render(row), choices[row["label"]]) for row in shots],
-        [template.render(row) for row in queries],
-        choices,
-    )
-
-
-def ours(model: str, mirror: Path) -> tuple[float, list]:
-    from fidicl_jax.predict.predictor import Predictor
-    from fidicl_jax.predict.prompt import Prompt
-    from fidicl_jax.predict.settings import Settings, open_model
-    from fidicl_jax.predict.task import Item, Task
-
-    shots, queries, choices = workload(mirror)
-    task = Task.build([Item("", {"text": x}, y) for x, y in shots], choices, source="RTE")
-    settings = Settings(fusion="fid", layout="paper")
-    predictor = Predictor.fit(open_model(model, "float32"), task, Prompt("{{ text }}"), settings)
-    items = [Item("", {"text": query}) for query in queries]
-    list(predictor.predict(items))
-    start = time.perf_counter()
-    scores = [prediction.scores.tolist() for prediction in predictor.predict(items)]
-    return len(items) / (time.perf_counter() - start), scores
-
-
-def recipe(model: str, mirror: Path) -> tuple[float, list]:
-    import torch
-    from torch.nn.utils.rnn import pad_sequence
-
-    from tests.oracle import EOS, IN, MARK, OUT, Oracle
-
-    def pad(rows: list[list[int]]) -> torch.Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-
-    torch.set_grad_enabled(False)
-    shots, queries, choices = workload(mirror)
-    oracle = Oracle(model)
-    t5, ids = oracle.model, oracle.ids
-    # Without the shots' padding, which is the faster reading of the recipe.
-    cached = oracle.encode(*(IN + ids(x)[:256] + OUT + ids(y)[:63] + EOS for x, y in shots))
-    rows = [(MARK + ids(x)[:256], ids(c) + EOS) for x in queries[:RECIPE_QUERIES] for c in choices]
-
-    def score(batch: list[tuple[list[int], list[int]]]) -> torch.Tensor:
-        inputs, labels = pad([x for x, _ in batch]), pad([y for _, y in batch])
-        states = t5.encoder(inputs, attention_mask=inputs != 0).last_hidden_state
-        memory = torch.cat([cached.expand(len(batch), -1, -1), states], 1)
-        mask = torch.cat([torch.ones(len(batch), cached.shape[1], dtype=bool), inputs != 0], 1)
-        out = t5(encoder_outputs=(memory,), attention_mask=mask, labels=labels, use_cache=False)
-        return (
-            out.logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0] * (labels != 0)
-        ).sum(1)
-
-    score(rows[:2])
-    start = time.perf_counter()
-    scores = [score(rows[i : i + RECIPE_BATCH]) for i in range(0, len(rows), RECIPE_BATCH)]
-    rate = RECIPE_QUERIES / (time.perf_counter() - start)
-    return rate, torch.cat(scores).reshape(-1, len(choices)).tolist()
+FEW = 32
+Score = Callable[[Sequence[str]], np.ndarray]
 
 
 def main() -> None:
-    sides = {"ours": ours, "recipe": recipe}
     parser = common.arguments(__doc__)
-    parser.add_argument("--model", default="google/flan-t5-base")
+    parser.add_argument("--model", default=rte.MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--side", choices=sides, help="time one side, and print JSON")
     args = parser.parse_args()
-    if args.side:
-        print(json.dumps(sides[args.side](args.model, args.data_dir)))
-        return
-    rates, scores = {side: [] for side in sides}, {}
-    for side in list(sides) * args.rounds:
-        flags = ["--side", side, "--model", args.model, "--data-dir", args.data_dir]
-        output, peak = common.run_python("-m", "benchmarks.speed", *flags)
-        rate, scores[side] = json.loads(output)
-        rates[side].append(rate)
-        print(f"{side}: {rate:.2f} queries a second, peak memory {peak:.2f} GB", flush=True)
-    ratio = statistics.median(rates["ours"]) / statistics.median(rates["recipe"])
-    gap = np.abs(np.array(scores["ours"][:RECIPE_QUERIES]) - scores["recipe"]).max()
-    print(f"Ratio of medians: {ratio:.1f}. Largest difference between scores: {gap:.1e}.")
+    task, found = rte.load(args.data_dir), {}
+
+    def trial(name: str, score: Score, count: int | None = None, flops: int = 0) -> Trial:
+        def run() -> dict[str, float]:
+            # Only this package compiles, so a short first round is enough for a peer.
+            queries = task.queries[: count if name in found or name.startswith("fidicl") else 2]
+            began = time.perf_counter()
+            found[name] = score(queries)
+            seconds = time.perf_counter() - began
+            return {"rate": len(queries) / seconds} | (
+                {"flops_per_second": flops / seconds} if flops else {}
+            )
+
+        return Trial({"name": name}, run)
+
+    trials, floats = [], ["float32", *["bfloat16"] * (runtime.resolve_dtype("auto") != "float32")]
+    for dtype in (*floats, "int8"):
+        checkpoint = open_model(args.model, dtype)
+        encode, config = checkpoint.tokenizer.encode, checkpoint.model.config
+        choices = tuple(tuple(encode(choice)) for choice in task.choices)
+        examples = [Example(np.array(encode(query)), choices=choices) for query in task.queries]
+        for fusion in ("zero-shot", "fid"):
+            fitted = rte.predictor(checkpoint, task, fusion)
+            flops = scoring_flops(config, fitted.scorer.arrangement, examples) * (
+                dtype == "float32"
+            )
+            trials.append(
+                trial(f"fidicl-jax {fusion} {dtype}", partial(rte.scores, fitted), None, flops)
+            )
+        if dtype in floats:
+            trials.append(
+                trial(f"fidicl-jax fid {dtype}, first {FEW}", partial(rte.scores, fitted), FEW)
+            )
+            theirs = peers.Transformers(args.model, task.shots, task.choices, dtype)
+            trials.append(trial(f"tuned PyTorch fid {dtype}, first {FEW}", theirs.tuned, FEW))
+        if dtype == "float32":
+            trials.append(trial(f"the paper's recipe fid, first {FEW}", theirs.recipe, FEW))
+    converted = peers.CTranslate2(args.model, task.choices, runtime.cores())
+    trials.append(trial("CTranslate2 zero-shot int8", converted))
+
+    ceiling = partial(runtime.matmul_ceiling, "float32", 0.5)
+    for row in alternate(trials, args.rounds, ceiling, partial(terminal.progress, unit="trials")):
+        name, scores = row["name"], found[row["name"]]
+        exact = found[f"fidicl-jax {'fid' if ' fid' in name else 'zero-shot'} float32"]
+        line = f"{name:<42}{row['rate']:6.2f} queries/s, scores within "
+        line += f"{np.abs(scores - exact[: len(scores)]).max():.0e}"
+        if "ceiling" in row:
+            line += f", {row['flops_per_second'] / 1e9:.0f} GFLOP/s, {row['share_of_ceiling']:.0%} of {row['ceiling'] / 1e9:.0f}"
+        print(line)
 
 
 if __name__ == "__main__":

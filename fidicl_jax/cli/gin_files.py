@@ -47,7 +47,9 @@ def parse(files: Sequence[str], bindings: Sequence[str]) -> None:
         logging.disable(quiet)
 
 
-def make(cls: Any, flags: argparse.Namespace | None = None, scope: str = "") -> Any:
+def make(
+    cls: Any, flags: argparse.Namespace | None = None, scope: str = "", **defaults: Any
+) -> Any:
     """An instance from gin's bindings, with the flags that were given on top."""
     given = {name: getattr(flags, name, None) for name in inspect.signature(cls).parameters}
     try:
@@ -55,7 +57,9 @@ def make(cls: Any, flags: argparse.Namespace | None = None, scope: str = "") -> 
     except (TypeError, ValueError) as error:
         raise _explained(error) from None
     _check_types(cls, bound)
-    return cls(**bound | {name: value for name, value in given.items() if value is not None})
+    return cls(
+        **defaults | bound | {name: value for name, value in given.items() if value is not None}
+    )
 
 
 def bound(cls: type) -> dict[str, Any]:

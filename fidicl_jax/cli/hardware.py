@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from fidicl_jax.cli import options
 from fidicl_jax.errors import InputError, check_range
-from fidicl_jax.model import sharding
+from fidicl_jax.model import kernels, sharding
 from fidicl_jax.model.config import T5Config
 
 
@@ -20,11 +20,15 @@ class Hardware:
     devices: int | None = None  # of all the processes together
     fsdp: int | None = None
     tensor: int | None = None
+    attention: str | None = None  # the encoder's
 
     def __post_init__(self) -> None:
         check_range(self, 1, math.inf, "devices", "fsdp", "tensor")
+        kernels.check_name(self.attention or kernels.PLAIN)
 
     def check(self) -> None:
+        if self.attention:  # where every engine and trainer of the process looks
+            os.environ[kernels.VARIABLE] = self.attention
         if self.devices is not None and self.devices != jax.device_count():
             raise InputError(
                 f"Hardware.devices is {self.devices}, but JAX finds {jax.device_count()} "
@@ -56,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, hosts: bool = True) -> Non
     add = parser.add_argument_group("devices").add_argument
     add("--fsdp", type=options.positive, metavar="N", help="devices that share out the weights")
     add("--tensor", type=options.positive, metavar="N", help="devices that split each product")
+    add("--attention", metavar="NAME", help="plain (default), cudnn on a GPU, pallas on a TPU")
     if not hosts:
         return
     add("--devices", type=options.positive, metavar="N", help="stop unless there are so many")

@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "meta-train a model from gin files",
     "evaluate": "run the paper's evaluation protocol",
     "study": "run many trainings and evaluations from one gin file",
+    "bench": "measure speed and memory on this machine",
     "plan": "check that a training run fits hardware that is absent",
     "launch": "run a command on a TPU pod, a GPU host or Slurm",
     "report": "tabulate and chart results and studies beside the paper's figures",

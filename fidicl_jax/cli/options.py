@@ -33,7 +33,7 @@ def positive(text: str) -> int:
 
 def add_model(group: argparse._ActionsContainer) -> None:
     group.add_argument("--model", help=f"a Hub name, folder or URL (default: {DEFAULT_MODEL})")
-    group.add_argument("--dtype", help="auto (default), float32 or bfloat16")
+    group.add_argument("--dtype", help="auto (default), float32, bfloat16 or int8")
 
 
 def add_scoring(group: argparse._ActionsContainer) -> None:

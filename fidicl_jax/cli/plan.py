@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
             f"but {accelerator.name} has {accelerator.devices}"
         )
     name = config.training.dtype
-    dtype = jnp.dtype("bfloat16") if name == "auto" else runtime.resolve_dtype(name)
+    dtype = jnp.dtype("bfloat16") if name == "auto" else runtime.resolve_dtype(name, training=True)
     shape = config.model.shape or Origin.of(config).shape
     _, fsdp, tensor = layout.grid(shape, accelerator.devices)
     compiler = "tpu" if accelerator.platform == "tpu" and plan.has_tpu_compiler() else "cpu"
@@ -68,7 +68,8 @@ def _figures(trainer: Trainer, accelerator: Accelerator, compiler: str) -> dict[
         "parameters": trainer.skeleton.size,
         "mesh": dict(trainer.mesh.shape),
         "dtype": trainer.dtype.name,
-        "remat": trainer.remat,
+        "remat": bool(trainer.remat),
+        "recomputes": trainer.remat.name.lower(),
         "largest_micro_batch": shape._asdict(),
         "most_micro_batches": parts,
         "tokens_per_device": shape.rows * shape.length // sharding.batch_shards(trainer.mesh),
@@ -107,7 +108,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f"  model          {found['parameters'] / 1e6:,.0f} million parameters, {found['dtype']}",
         f"  mesh           {mesh}",
         f"  micro-batch    up to {batch['rows']} rows of {batch['length']} tokens and "
-        f"{batch['nodes']} target tokens{', rematerialised' * found['remat']}",
+        f"{batch['nodes']} target tokens; recomputes {found['recomputes']}",
         f"  accumulation   up to {found['most_micro_batches']} micro-batch(es) an update",
         f"  each device    {found['tokens_per_device']:,} tokens; "
         f"{size('state_bytes')} of weights and moments",

@@ -140,7 +140,9 @@ def run(args: argparse.Namespace) -> None:
         )
     own_choices = queries is not None and "choices" in queries.found
 
-    mesh = hardware.Hardware(fsdp=args.fsdp, tensor=args.tensor).for_inference()
+    mesh = hardware.Hardware(
+        fsdp=args.fsdp, tensor=args.tensor, attention=args.attention
+    ).for_inference()
     if saved:
         predictor = saved.restore(open_model(args.model or saved.model, args.dtype or "auto", mesh))
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")

@@ -38,7 +38,7 @@ class Job:
                 counts = self._send((record for _, record in records), sink)
             return self._summarise(*counts)
         predictor = self.predictor
-        choices = self.top, self.explain, predictor.checkpoint.model.dtype.name
+        choices = self.top, self.explain, predictor.checkpoint.model.dtype_name
         journal = Journal(output, storage.describe(predictor) + repr(choices).encode())
         if done := journal.resume(self.reader.items(self.table)):
             terminal.say(f"Resuming: {done:,} of {len(self.table):,} rows are done already.")

@@ -49,7 +49,7 @@ class Evaluation:
         return {n: gin_files.make(BASELINES[n], flags) for n in self.fusions if n in BASELINES}
 
     def check(self, data: Data) -> None:
-        check_dtype(self.dtype)
+        check_dtype(self.dtype, training=any(name in BASELINES for name in self.fusions))
         data.find_methods(self.fusions)
         for fusion in self.fusions:
             Settings(fusion=fusion, **self.rules).check()
@@ -77,11 +77,13 @@ class Study:
     baseline: str | None = None
 
 
-def make_run(args: argparse.Namespace) -> RunConfig:
-    """From the gin files that have been parsed, and the flags of `Training`."""
+def make_run(args: argparse.Namespace, **defaults: Mapping[str, Any]) -> RunConfig:
+    """From the parsed gin files, and the flags of `Training`. `defaults` go by gin's names."""
     gin_files.make(Data, args).find_methods([gin_files.bound(Episodes).get("fusion")])
     parts = {
-        name: gin_files.make(cls, args if name == "training" else None)
+        name: gin_files.make(
+            cls, args if name == "training" else None, **defaults.get(cls.__name__, {})
+        )
         for name, cls in _PARTS.items()
     }
     return RunConfig(**parts)

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     gin_files.parse(args.gin_file, args.gin_bindings)
     config, data = run_setup.make_run(args), gin_files.make(task_setup.Data, args)
     devices = run_setup.make_hardware(args)
-    runtime.check_dtype(config.training.dtype)
+    runtime.check_dtype(config.training.dtype, training=True)
     if args.dry_run:
         print("\n".join(f"{name} = {value!r}" for name, value in config.settings().items()))
         return

@@ -111,7 +111,7 @@ def _describe(checkpoint: Checkpoint, plan: Plan, learners: Mapping[str, Learner
         identity={
             "fingerprint": checkpoint.fingerprint,
             "layout": record.layout,
-            "dtype": checkpoint.model.dtype.name,
+            "dtype": checkpoint.model.dtype_name,
             "ensemble_rule": record.ensemble_rule,
             "length_normalize": record.length_normalize,
             "limit": protocol.limit,

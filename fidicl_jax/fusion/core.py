@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from fidicl_jax.model import attention
-from fidicl_jax.model.attention import KeysValues
+from fidicl_jax.model import attention, kernels
+from fidicl_jax.model.attention import Heads, KeysValues
 from fidicl_jax.model.dropout import NO_DROPOUT, Dropout
-from fidicl_jax.model.t5 import T5, Attention, Layer, States
+from fidicl_jax.model.t5 import T5, Attention, Layer, Remat, States
 
 # The planner fills these types with NumPy arrays, and compiled functions see JAX's. Static
 # checkers can follow only one of the two.
@@ -49,17 +49,25 @@ class Targets(NamedTuple):
 class Memory(NamedTuple):
     """The support cache: the shots' cross-attention keys and values in every layer."""
 
-    pairs: KeysValues
+    pairs: KeysValues | list[KeysValues]
     shot: Int[AnyArray, " tokens"]
     # From a query's mean state to its shot bias. A `jax.tree_util.Partial`, so it holds arrays.
     lift: Callable[[Float[Array, " embed"]], Float[Array, " shots"]] | None = None
 
 
 def encode(
-    model: T5, rows: Rows, dropout: Dropout = NO_DROPOUT, *, remat: bool = False
+    model: T5,
+    rows: Rows,
+    dropout: Dropout = NO_DROPOUT,
+    *,
+    remat: Remat = Remat.NOTHING,
+    kernel: kernels.Kernel | None = None,
 ) -> Float[Array, "rows length embed"]:
+    """A `kernel` serves where there is no dropout, and the rows are not too long for it."""
     length = rows.ids.shape[1]
     columns = jnp.arange(length)
+    if kernel and dropout.tokens is None and length <= kernels.LONGEST_ROW:
+        return _encode_through(kernel, model, rows, remat=remat)
     # One block's bias is built once, outside the layers. A longer row's would not fit.
     whole = attention.block_size(length, length) == length
     shared = model.encoder.position_bias(columns, columns) if whole else None
@@ -72,11 +80,28 @@ def encode(
             return position + attention.mask(segment[block, None] == segment)
 
         def layer_fn(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
-            return layer(x, bias, dropout)
+            return layer(x, dropout, partial(layer.self_attention.among, bias=bias))
 
         return model.encoder(layer_fn, model.embed(ids), dropout, remat=remat)
 
     return jax.vmap(encode_row)(*rows, dropout)
+
+
+def _encode_through(
+    kernel: kernels.Kernel, model: T5, rows: Rows, *, remat: Remat
+) -> Float[Array, "rows length embed"]:
+    columns = jnp.arange(rows.ids.shape[1])
+    position = model.encoder.position_bias(columns, columns)
+
+    def by_rows(*parts: Heads) -> Heads:
+        q, k, v = (part.reshape(*rows.ids.shape, *part.shape[1:]) for part in parts)
+        return kernel(q, k, v, position, rows.segment).reshape(parts[0].shape)
+
+    def layer_fn(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
+        return layer(x, dropout, lambda normed, _: layer.self_attention.through(by_rows, normed))
+
+    states = model.encoder(layer_fn, model.embed(rows.ids.reshape(-1)), NO_DROPOUT, remat=remat)
+    return states.reshape(*rows.ids.shape, -1)
 
 
 def gather(
@@ -107,8 +132,7 @@ def shot_biases(
 def project(
     model: T5, states: Float[Array, "tokens embed"], shot: Int[AnyArray, " tokens"]
 ) -> Memory:
-    pairs = jax.lax.map(lambda part: part.keys_values(states), model.decoder.layers.cross_attention)
-    return Memory(pairs, shot)
+    return Memory(model.decoder.map(lambda layer: layer.cross_attention.keys_values(states)), shot)
 
 
 def decode(
@@ -148,7 +172,7 @@ def decode_nodes(
     per_layer: Any = None,
     dropout: Dropout = NO_DROPOUT,
     *,
-    remat: bool = False,
+    remat: Remat = Remat.NOTHING,
     least_block: int = 1,
 ) -> Float[Array, "nodes embed"]:
     """Decodes one or more tries, laid end to end. `cross` gets its layer's part of `per_layer`."""
@@ -158,7 +182,8 @@ def decode_nodes(
         return model.decoder.position_bias(depth[block], depth) + attention.mask(ancestors[block])
 
     def layer_fn(layer: Layer, x: States, dropout: Dropout, extra: Any) -> States:
-        return layer(x, bias, dropout, partial(cross, layer.cross_attention, extra), least_block)
+        own = partial(layer.self_attention.among, bias=bias, least_block=least_block)
+        return layer(x, dropout, own, partial(cross, layer.cross_attention, extra))
 
     return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer, remat=remat)
 

@@ -1,8 +1,8 @@
 """Runs the planner's batches through the compiled core functions."""
 
-import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +15,14 @@ from jaxtyping import Bool, Float, Int
 
 from fidicl_jax.data.examples import Ids
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion import core
-from fidicl_jax.fusion.core import NONE, AnyArray, Memory
+from fidicl_jax.fusion import core, lanes
+from fidicl_jax.fusion.core import NONE, AnyArray, Memory, Rows
+from fidicl_jax.fusion.lanes import R, T
 from fidicl_jax.fusion.layout import Arrangement, Pass
 from fidicl_jax.fusion.matched import Shots
-from fidicl_jax.fusion.packing import Packer, Queries, bucket, padded, shot_numbers, text_numbers
-from fidicl_jax.fusion.planner import Planner
-from fidicl_jax.model import sharding
+from fidicl_jax.fusion.packing import Packer, Queries, padded, shot_numbers, text_numbers
+from fidicl_jax.fusion.planner import DecoderBatch, Planner
+from fidicl_jax.model import derived, kernels, runtime, sharding
 from fidicl_jax.model.t5 import T5
 
 
@@ -47,12 +48,6 @@ class _Watch(NamedTuple):
     nodes: Int[AnyArray, "queries watched"]
 
 
-# Threads that sent work to several devices in different orders would deadlock.
-_DISPATCH = threading.RLock()
-
-
-# Encoding, gathering and decoding compile apart, so that their shapes add up and do not multiply.
-_encode = jax.jit(core.encode)
 _project = jax.jit(core.project)
 _gather = jax.jit(core.gather)
 _means = jax.jit(core.means, static_argnums=2)
@@ -73,7 +68,6 @@ def _mean(
     return total / jnp.maximum(within.sum(1, keepdims=True), 1)
 
 
-@partial(jax.jit, static_argnums=6)
 def _score(
     model: T5,
     memory: Memory | None,
@@ -95,10 +89,39 @@ def _score(
     return jax.lax.with_sharding_constraint(outputs, where)
 
 
+def _wanted(
+    batch: DecoderBatch, passes: Sequence[Pass]
+) -> tuple[Int[np.ndarray, "queries 2"], _Watch | None]:
+    """Each row's span of text, and what it watches."""
+    own, (count, width) = [passes[index] for index in batch.passes], batch.queries.tokens.shape
+    spans, watched = padded([one.span for one in own], count, 2), own[0].watched
+    if not watched:
+        return spans, None
+    ends = [
+        [trie.last_node(choice) for choice in range(len(one.labels))[-watched:]]
+        for one, trie in zip(own, batch.tries, strict=True)
+    ]
+    words = [one.segments[0][slice(*one.span)] for one in own]
+    return spans, _Watch(padded(words, count, width), padded(ends, count, watched))
+
+
+@cache
+def _compiled(function: Callable[..., Any], static: str, platform: str) -> Callable[..., Any]:
+    """Encoding, gathering and decoding compile apart, so that their shapes do not multiply."""
+    options = runtime.compiler_options(platform)
+    return jax.jit(function, static_argnames=static, compiler_options=options)
+
+
 class Engine:
     """A model on a mesh. It holds no support set: a `Memory` is a value that callers pass in."""
 
-    def __init__(self, model: T5, mesh: Mesh | None = None, planner: Planner | None = None) -> None:
+    def __init__(
+        self,
+        model: T5,
+        mesh: Mesh | None = None,
+        planner: Planner | None = None,
+        attention: str | None = None,
+    ) -> None:
         """Without `mesh`, the model stays on the one that it was loaded onto."""
         self.mesh = (
             mesh
@@ -108,19 +131,35 @@ class Engine:
         self.planner = planner or Planner.for_mesh(model.config, self.mesh)
         self._everywhere = sharding.along(self.mesh)
         self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
+        self.encoded: Counter[str] = Counter()  # tokens, and the places that they took with padding
+        platform, alone = self.mesh.devices.flat[0].platform, derived.is_one_cpu(self.mesh)
+        self._running = derived.unrolled(self.model) if alone else self.model
+        # One batch's small operations leave cores idle, which a second batch can use.
+        self._lanes = 2 if alone else 1
+        # A CPU has no idle core to tokenise on, and processes must keep to one order of work.
+        self.reads_ahead = platform != "cpu" and jax.process_count() == 1
+        kernel = kernels.chosen(platform, model.dtype, attention)
+        self._encode = partial(_compiled(core.encode, "kernel", platform), kernel=kernel)
+        self._score = partial(_compiled(_score, "where", platform), where=self._everywhere)
+
+    def map(self, work: Callable[[T], R], windows: Iterable[T]) -> Iterator[R]:
+        """While an accelerator works on one window, the caller tokenises the next."""
+        return lanes.on_threads(work, windows, 1) if self.reads_ahead else map(work, windows)
 
     def encode(self, groups: Sequence[Sequence[Ids]]) -> Encoded:
         """Encodes every segment of every group alone."""
+
+        def encode_rows(rows: Rows) -> Array:
+            return self._encode(self._running, self._split(rows))
+
         packer = Packer([segment for group in groups for segment in group])
-        batches = list(self.planner.encoder_batches(packer))
+        tokens, batches = packer.waiting_tokens, list(self.planner.encoder_batches(packer))
+        self.encoded.update(tokens=tokens, places=packer.packed_tokens)
         shape = (self.planner.pool_tokens(packer.packed_tokens), self.model.config.d_model)
-        with _DISPATCH:
-            pool = jnp.zeros(shape, self.model.dtype, device=self._everywhere)
-            start = 0
-            for rows in batches:
-                states = _encode(self.model, self._split(rows))
-                # Waiting for the batch before keeps the device busy, with two alive at most.
-                pool = _store(pool.block_until_ready(), states, start, self._everywhere)
+        with lanes.DISPATCH:
+            pool, start = jnp.zeros(shape, self.model.dtype, device=self._everywhere), 0
+            for rows, states in lanes.run(encode_rows, batches, self._lanes):
+                pool = _store(pool, states, start, self._everywhere)
                 start += rows.ids.size
         return Encoded(pool, packer.tokens(groups))
 
@@ -131,11 +170,11 @@ class Engine:
         encoded = self.encode(arrangement.cached)
         memories = []
         for shots, tokens in zip(arrangement.cached, encoded.tokens, strict=True):
-            width = bucket(len(tokens), 32)
+            width = self.planner.memory_tokens(len(tokens))
             index, shot = padded([tokens, shot_numbers(shots)], 2, width)
-            with _DISPATCH:
+            with lanes.DISPATCH:
                 states = _gather(encoded.states, index)
-                memory = _project(self.model, states, shot)
+                memory = _project(self._running, states, shot)
             if arrangement.method.shot_bias:
                 (text,) = padded([text_numbers(shots, arrangement.shot_spans)], 1, width)
                 classes = np.array(arrangement.shot_classes)
@@ -158,24 +197,20 @@ class Engine:
             )
             for one in passes
         ]
+
+        def score(
+            job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Watch | None],
+        ) -> list[Array]:
+            queries, *more = self._split((job[0].queries, *job[1:]))
+            states = _gather(encoded.states, queries.tokens)
+            return self._score(self._running, memory, states, queries, *more)
+
         memory_tokens = 0 if memory is None else len(memory.shot)
-        for batch in self.planner.decoder_batches(passes, encoded.tokens, memory_tokens):
-            own, (count, width) = [passes[i] for i in batch.passes], batch.queries.tokens.shape
-            watch = None
-            if watched:
-                ends = [
-                    [trie.last_node(c) for c in range(len(one.labels))[-watched:]]
-                    for one, trie in zip(own, batch.tries, strict=True)
-                ]
-                words = [one.segments[0][slice(*one.span)] for one in own]
-                watch = _Watch(padded(words, count, width), padded(ends, count, watched))
-            spans = padded([one.span for one in own], count, 2)
-            with _DISPATCH:
-                queries, *more = self._split((batch.queries, spans, watch))
-                states = _gather(encoded.states, queries.tokens)
-                outputs = _score(self.model, memory, states, queries, *more, self._everywhere)
+        batches = self.planner.decoder_batches(passes, encoded.tokens, memory_tokens)
+        jobs = ((batch, *_wanted(batch, passes)) for batch in batches)
+        for (batch, _, watch), outputs in lanes.run(score, jobs, self._lanes):
             log_probs, text, *rest = jax.device_get(outputs)
-            if not np.isfinite(log_probs[: len(own)]).all():
+            if not np.isfinite(log_probs[: len(batch.passes)]).all():
                 raise InputError("the model gave scores that are not finite; check its weights")
             for row, (index, trie) in enumerate(zip(batch.passes, batch.tries, strict=True)):
                 outcome = outcomes[index]

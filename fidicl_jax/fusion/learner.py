@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Protocol
 
 import numpy as np
@@ -62,9 +62,10 @@ class Fusion:
         held, engine = HeldQueries(queries), self.engine
         held.windows, room = [], engine.planner.device_bytes // 8
         alone = Arrangement(replace(self.method, pass_per_shot=False), self.layout, [])
-        for window in _encode_windows(engine, alone, queries, memories=1):
-            held.windows.append(window)
-            if (room := room - window[1].states.nbytes) < 0:
+        for passes in _windows(engine, alone, queries, memories=1):
+            encoded = engine.encode([one.segments for one in passes])
+            held.windows.append((passes, encoded))
+            if (room := room - encoded.states.nbytes) < 0:
                 break
         return held
 
@@ -84,12 +85,11 @@ def own_params(checkpoint: Checkpoint, method: Method) -> dict[str, np.ndarray]:
     return saved
 
 
-def _encode_windows(
+def _windows(
     engine: Engine, arrangement: Arrangement, queries: Iterable[Example], memories: int
-) -> Iterator[Window]:
+) -> Iterator[list[Pass]]:
     passes = (one for query in queries for one in arrangement.passes(query, query.choices))
-    for window in engine.planner.windows(passes, memories):
-        yield window, engine.encode([one.segments for one in window])
+    return engine.planner.windows(passes, memories)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,14 @@ class FusionScorer:
         engine = self.fusion.engine
         ready = queries.windows if isinstance(queries, HeldQueries) else []
         rest = islice(queries, sum(len(window) for window, _ in ready), None)
-        fresh = _encode_windows(engine, self.arrangement, rest, len(self.memories))
-        for window, encoded in chain(ready, fresh):
-            outcomes = [engine.decode(window, encoded, memory) for memory in self.memories]
-            yield from zip(window, zip(*outcomes, strict=True), strict=True)
+        fresh = _windows(engine, self.arrangement, rest, len(self.memories))
+
+        def score(
+            window: tuple[list[Pass], Encoded | None],
+        ) -> Iterator[tuple[Pass, tuple[Outcome, ...]]]:
+            passes, encoded = window
+            encoded = encoded or engine.encode([one.segments for one in passes])
+            outcomes = [engine.decode(passes, encoded, memory) for memory in self.memories]
+            return zip(passes, zip(*outcomes, strict=True), strict=True)
+
+        return chain.from_iterable(engine.map(score, chain(ready, zip(fresh, repeat(None)))))

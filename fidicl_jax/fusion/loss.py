@@ -14,7 +14,8 @@ from fidicl_jax.fusion.batch import Batch, Matching
 from fidicl_jax.fusion.matched import Shots
 from fidicl_jax.model import attention, sharding
 from fidicl_jax.model.dropout import Dropout
-from fidicl_jax.model.t5 import T5, Attention, States
+from fidicl_jax.model.kernels import Kernel
+from fidicl_jax.model.t5 import T5, Attention, Remat, States
 
 # Each block of nodes reads all the keys and adds to all their gradients, so small ones are slow.
 NODE_BLOCK = 256
@@ -39,15 +40,16 @@ def batch_log_probs(
     batch: Batch,
     key: Array | None = None,
     *,
-    remat: bool = False,
+    remat: Remat = Remat.NOTHING,
     lift: Lift | None = None,
+    kernel: Kernel | None = None,
 ) -> Float[Array, " nodes"]:
     """Of each node's target. With a `key`, under the model's dropout."""
     on_tokens, on_nodes = (
         Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
         for numbers in (batch.token_number, batch.node_number)
     )
-    encoded = core.encode(model, batch.rows, on_tokens, remat=remat)
+    encoded = core.encode(model, batch.rows, on_tokens, remat=remat, kernel=kernel)
     states = sharding.constrain(encoded.reshape(-1, encoded.shape[-1]), "batch")
     groups, node_groups = batch.token_group.reshape(-1), sharding.constrain(batch.node_groups)
 

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,13 @@ from fidicl_jax.fusion.trie import Trie
 from fidicl_jax.model.tokenizer import PAD
 
 
-def bucket(size: int, step: int) -> int:
-    """The least of `step` times 1, 2, 3, 4, 6, 8, 12, ... that holds `size`."""
+def bucket(size: int, step: int, bits: int = 2) -> int:
+    """The least of `step` times 1, 2, 3, 4, 6, 8, 12, ... that holds `size`.
+
+    Each further one of `bits` puts a size between every two of those.
+    """
     steps = max(1, -(-size // step))
-    grain = 1 << max(0, (steps - 1).bit_length() - 2)
+    grain = 1 << max(0, (steps - 1).bit_length() - bits)
     return -(-steps // grain) * grain * step
 
 
@@ -29,20 +33,38 @@ def padded(
     return table
 
 
-def _fill_row(waiting: list[tuple[int, int]], length: int) -> Iterator[tuple[int, int]]:
-    """Takes the longest that fits from sorted (size, index) pairs, until none does."""
-    while fitting := bisect.bisect_left(waiting, (length + 1,)):
-        size, index = waiting.pop(fitting - 1)
-        length -= size
-        yield size, index
+def _fill_row(waiting: list[tuple[int, int]], length: int) -> list[tuple[int, int]]:
+    """Takes from sorted (size, index) pairs: the longest, then those that fill the row best."""
+    if not waiting or waiting[-1][0] > length:
+        return []
+    row = [waiting.pop()]
+    room, end = length - row[0][0], len(waiting)
+    # Bit n of a sum is set if some of the candidates so far add up to n.
+    candidates: list[int] = []
+    sums, largest = [1], room
+    while not sums[-1] >> room and (end := bisect.bisect_left(waiting, (largest + 1,), hi=end)):
+        size = waiting[end - 1][0]
+        if (more := (sums[-1] | sums[-1] << size) & ((2 << room) - 1)) == sums[-1]:
+            largest = size - 1
+        else:
+            candidates.append(end := end - 1)
+            sums.append(more)
+    left, picked = sums.pop().bit_length() - 1, []
+    for place, before in zip(reversed(candidates), reversed(sums), strict=True):
+        if not before >> left & 1:
+            picked.append(place)
+            left -= waiting[place][0]
+    return row + [waiting.pop(place) for place in reversed(picked)]
+
+
+def _row_fills(waiting: list[tuple[int, int]], length: int) -> Iterator[int]:
+    while row := _fill_row(waiting, length):
+        yield sum(size for size, _ in row)
 
 
 def rows_needed(sizes: Sequence[int], length: int) -> int:
     """For a `Packer` of segments of these sizes, none of which is over `length`."""
-    waiting, rows = sorted((size, 0) for size in sizes), 0
-    while list(_fill_row(waiting, length)):
-        rows += 1
-    return rows
+    return len(list(_row_fills(sorted((size, 0) for size in sizes), length)))
 
 
 class Packer:
@@ -58,6 +80,10 @@ class Packer:
     @property
     def longest(self) -> int:
         return self._waiting[-1][0] if self._waiting else 0
+
+    def trial(self, count: int, length: int) -> list[int]:
+        """The tokens that each row would get from `take`. Empty rows are left out."""
+        return list(islice(_row_fills(self._waiting.copy(), length), count))
 
     def take(self, count: int, length: int) -> Rows:
         rows = Rows(

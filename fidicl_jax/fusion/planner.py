@@ -24,8 +24,11 @@ MAX_SEQUENCE = 32_768  # tokens encoded together; attention's time grows with th
 
 _LENGTH_STEP = 128
 _MAX_NODES = 256  # in one trie; the decoder's self-attention is dense
-_CPU_TOKENS = 3072  # repay reading the weights; more would only fall out of the caches
-_WINDOW_BATCHES = 8
+_CPU_TOKENS = 4096  # a batch's bytes are those of so many
+_CORE_TOKENS = 512  # repay reading the weights; more would only fall out of the caches
+_ROW_LENGTHS = (32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+_WELL_FILLED = 0.96
+_WINDOW_BATCHES = 6
 _WINDOW_PASSES = 1024
 
 
@@ -46,6 +49,9 @@ class Planner:
     devices: int  # that a batch is split over
     batch_bytes: int  # of activations, on each device
     device_bytes: int
+    batch_tokens: int = 1 << 30  # of the encoder, on each device
+    step: int = _LENGTH_STEP  # of lengths: an accelerator's tile
+    spare: int = 1024  # positions of padding that cost no more than another batch would
 
     @classmethod
     def for_mesh(cls, config: T5Config, mesh: Mesh) -> "Planner":
@@ -53,7 +59,10 @@ class Planner:
         if limit := runtime.accelerator_bytes(mesh.local_devices[0]):
             return cls(config, shards, limit // 16, limit)
         batch_bytes = _CPU_TOKENS * _token_bytes(config, _LENGTH_STEP)
-        return cls(config, shards, batch_bytes, psutil.virtual_memory().total)
+        memory, tokens = psutil.virtual_memory().total, _CORE_TOKENS * runtime.cores()
+        # Reading the weights takes as long as some 32 positions, and a dispatch as a GFLOP.
+        spare = 32 + 10**9 // (2 * config.encoder_layers * config.layer_weights)
+        return cls(config, shards, batch_bytes, memory, tokens, 32, spare)
 
     def check(self, arrangement: Arrangement, itemsize: int) -> None:
         """Refuses shots that this method cannot hold, before anything is allocated for them."""
@@ -65,7 +74,7 @@ class Planner:
                 f"{name} would encode up to {longest:,} tokens as one sequence, and the limit is "
                 f"{MAX_SEQUENCE:,}; use fewer shots, or fid"
             )
-        cached = sum(bucket(sum(map(len, shots)), 32) for shots in arrangement.cached)
+        cached = sum(self.memory_tokens(sum(map(len, shots))) for shots in arrangement.cached)
         own = max(sum(len(prefix) + query for prefix in group) for group in arrangement.prefixes)
         needed = cached * 2 * config.decoder_layers * config.d_heads * itemsize
         needed += own * self._state_bytes * self.devices
@@ -91,9 +100,12 @@ class Planner:
             yield window
 
     def encoder_batches(self, packer: Packer) -> Iterator[Rows]:
+        spare = self.spare * self.devices + packer.waiting_tokens // 100
         while packer.longest:
-            length = self._row_length(packer.longest)
-            yield packer.take(self._rows(length, packer.waiting_tokens / length), length)
+            yield packer.take(*self._encoder_shape(packer, spare))
+
+    def memory_tokens(self, tokens: int) -> int:
+        return bucket(tokens, self.step, 3)
 
     def pool_tokens(self, packed: int) -> int:
         """The size of the array that holds a window's encoder states."""
@@ -120,30 +132,44 @@ class Planner:
             row_bytes = (
                 nodes * self._node_bytes(memory_tokens + widest) + widest * self._state_bytes
             )
-            count = self._count(row_bytes, len(rows))
+            count = self._count(self.batch_bytes // row_bytes, len(rows), self.spare // nodes)
             taken, rows = rows[:count], rows[count:]
             indices, tries = [index for index, _ in taken], [trie for _, trie in taken]
             own = [tokens[index] for index in indices]
             width = self._width(max(map(len, own)))
             yield DecoderBatch(stack_queries(own, tries, count, width, nodes), indices, tries)
 
-    def _row_length(self, longest: int) -> int:
-        return bucket(longest, _LENGTH_STEP)
+    def _encoder_shape(self, packer: Packer, spare: int) -> tuple[int, int]:
+        """The usual one, unless it wastes much: each new shape has to be compiled."""
+        config, longest = self.config, packer.longest
+        usual = bucket(longest, _LENGTH_STEP, 4)
+        others = [n for n in _ROW_LENGTHS if n >= longest and n % self.step == 0]
+        costs: dict[tuple[int, int], float] = {}
+        for length in (usual, *others):
+            fitting = self.batch_bytes // (length * _token_bytes(config, length))
+            most = max(1, min(fitting, self.batch_tokens // length))
+            fills = packer.trial(most * self.devices, length)
+            count = self._count(most, len(fills), spare // length)
+            tokens, places = sum(fills[:count]), count * length
+            if not costs and tokens >= min(_WELL_FILLED * places, places - self.spare):
+                return count, length
+            attention = 2 * config.d_heads * length / config.layer_weights
+            costs[count, length] = (places * (1 + attention) + self.spare) / tokens
+        return min(costs, key=costs.__getitem__)
 
     def _width(self, widest: int) -> int:
-        return bucket(widest, _LENGTH_STEP)
+        return bucket(max(widest, min(self.spare, _LENGTH_STEP)), self.step, 3)
 
     def _node_counts(self, sizes: Collection[int], watched: int) -> dict[int, int]:
         # A fixed set of labels needs no padding to keep its shapes few.
         return {size: size if len(sizes) <= 4 else bucket(size, 8) for size in sizes}
 
-    def _rows(self, length: int, waiting: float) -> int:
-        return self._count(length * _token_bytes(self.config, length), waiting)
-
-    def _count(self, row_bytes: int, waiting: float) -> int:
-        """Rows in the next batch: a power of two a device, or a quarter of that near the end."""
-        full = 1 << max(0, (self.batch_bytes // row_bytes).bit_length() - 1)
-        return self.devices * (full if waiting > full * self.devices * 0.6 else max(1, full // 4))
+    def _count(self, most: int, waiting: int, spare: int) -> int:
+        """Rows in the next batch: a power of two a device, of which `spare` may be empty."""
+        each = 1 << max(0, most.bit_length() - 1)
+        while each > 1 and each * self.devices > waiting + spare:
+            each //= 2
+        return each * self.devices
 
     def _node_bytes(self, keys: int) -> int:
         return 4 * (self.config.vocab_size + 2 * self.config.num_heads * keys)

@@ -8,6 +8,7 @@ import numpy as np
 from fidicl_jax.fusion.core import Memory
 from fidicl_jax.fusion.engine import Encoded, Engine
 from fidicl_jax.fusion.layout import Pass
+from fidicl_jax.fusion.packing import Packer
 from fidicl_jax.fusion.planner import Planner
 
 _ROWS, _QUERIES = 4, 8  # on each device, in a batch that is not the smallest
@@ -15,7 +16,7 @@ _SHORT = 256  # longer rows are a batch each
 _WINDOW = 2048  # tokens
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SteadyPlanner(Planner):
     lengths: Sequence[int]
     widths: Sequence[int]
@@ -37,8 +38,10 @@ class SteadyPlanner(Planner):
         batch = max(_ROWS * _SHORT, self.lengths[-1]) * self.devices
         return max(2 * (_WINDOW + self.widths[-1]) + batch, packed)
 
-    def _row_length(self, longest: int) -> int:
-        return min(length for length in self.lengths if length >= longest)
+    def _encoder_shape(self, packer: Packer, spare: int) -> tuple[int, int]:
+        length = min(length for length in self.lengths if length >= packer.longest)
+        many = length <= _SHORT and packer.waiting_tokens > self.devices * length
+        return self.devices * (_ROWS if many else 1), length
 
     def _width(self, widest: int) -> int:
         return min(width for width in self.widths if width >= widest)
@@ -46,11 +49,7 @@ class SteadyPlanner(Planner):
     def _node_counts(self, sizes: Collection[int], watched: int) -> dict[int, int]:
         return dict.fromkeys(sizes, max(self.nodes[watched], *sizes))
 
-    def _rows(self, length: int, waiting: float) -> int:
-        many = length <= _SHORT and waiting > self.devices
-        return self.devices * (_ROWS if many else 1)
-
-    def _count(self, row_bytes: int, waiting: float) -> int:
+    def _count(self, most: int, waiting: int, spare: int) -> int:
         return self.devices * (_QUERIES if waiting > self.devices else 1)
 
 
@@ -72,9 +71,9 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
         old.devices,
         old.batch_bytes,
         old.device_bytes,
-        _ladder(64, 2, max(len(segment) for one in longest for segment in one.segments)),
-        _ladder(128, 4, max(sum(map(len, one.segments)) for one in longest)),
-        nodes,
+        lengths=_ladder(64, 2, max(len(segment) for one in longest for segment in one.segments)),
+        widths=_ladder(128, 4, max(sum(map(len, one.segments)) for one in longest)),
+        nodes=nodes,
     )
     for length in planner.lengths:
         for count in {1, planner.devices + 1 if length <= _SHORT else 1}:

@@ -6,6 +6,7 @@ mapped over are thereby shared by the batch, not copied.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -41,15 +42,22 @@ class Source(NamedTuple):
 
 def product(spec: str, x: Array, weights: Array) -> Array:
     """An einsum in the type of `weights`, accumulated in float32."""
+    if weights.dtype != jnp.float32:
+        return _rounded_product(spec, x.astype(weights.dtype), weights)
     # Accelerators otherwise round float32 operands to TF32 or bfloat16.
-    precision = jax.lax.Precision.HIGHEST if weights.dtype == jnp.float32 else None
-    return jnp.einsum(
-        spec,
-        x.astype(weights.dtype),
-        weights,
-        precision=precision,
-        preferred_element_type=jnp.float32,
-    )
+    return jnp.einsum(spec, x.astype(jnp.float32), weights, precision=jax.lax.Precision.HIGHEST)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rounded_product(spec: str, x: Array, weights: Array) -> Array:
+    return jnp.einsum(spec, x, weights, preferred_element_type=jnp.float32)
+
+
+@_rounded_product.defjvp
+def _(spec: str, values: tuple[Array, Array], changes: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Rounded changes make rounded gradients, or the backward products would be in float32."""
+    change = jnp.einsum(spec, changes[0], values[1]) + jnp.einsum(spec, values[0], changes[1])
+    return _rounded_product(spec, *values), change.astype(jnp.float32)
 
 
 def mask(visible: Bool[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -78,9 +86,10 @@ def folded(
         lambda queries: product(
             "hne,ke->hnk", product("nhd,ehd->hne", queries, key_weights), states
         ),
+        # In this order, a CPU transposes the weights and not the far larger mixtures.
         lambda weights: product(
-            "hne,ehd->nhd", product("hnk,ke->hne", weights, states), value_weights
-        ),
+            "hne,hed->hnd", product("hnk,ke->hne", weights, states), value_weights.swapaxes(0, 1)
+        ).swapaxes(0, 1),
         bias,
     )
 

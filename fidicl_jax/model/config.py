@@ -29,3 +29,8 @@ class T5Config:
     @property
     def d_heads(self) -> int:
         return self.num_heads * self.head_size
+
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of one layer of the encoder."""
+        return self.d_model * (4 * self.d_heads + (2 + self.gated) * self.d_ff)

@@ -1,34 +1,43 @@
 """Choices that depend on the machine: the float type, the mesh, and the cache of programs."""
 
 import os
-import timeit
-from functools import partial
+import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import platformdirs
 import psutil
+from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from jaxtyping import Shaped
 
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.model import sharding
 from fidicl_jax.model.attention import product
 from fidicl_jax.model.t5 import T5
 
-DTYPES = ("auto", "float32", "bfloat16")
+INT8 = "int8"
+DTYPES = ("auto", "float32", "bfloat16", INT8)
 
 
-def check_dtype(name: str) -> None:
+def check_dtype(name: str, *, training: bool = False) -> None:
+    if training and name == INT8:
+        raise InputError("int8 has no gradients; train and fine-tune in bfloat16 or float32")
     if name in ("float16", "fp16", "half"):
         raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
     if name not in DTYPES:
         raise unknown("dtype", name, DTYPES)
 
 
-def resolve_dtype(name: str) -> jnp.dtype:
-    check_dtype(name)
+def resolve_dtype(name: str, *, training: bool = False) -> jnp.dtype:
+    """The float type, which int8 too has for all that it does not round."""
+    check_dtype(name, training=training)
+    if name == INT8:
+        name = "float32"
     if name == "auto":
         name = "bfloat16" if has_fast_bfloat16(jax.devices()[0]) else "float32"
     return jnp.dtype(name)
@@ -67,15 +76,35 @@ def mesh_for(model: T5, dtype: DTypeLike) -> Mesh:
     return sharding.make_mesh(fsdp=sharding.widest_fsdp(model.config, jax.device_count()))
 
 
-def matmul_ceiling(dtype: DTypeLike) -> float:
-    """FLOP/s of one device on a large square product, as the model computes it."""
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compiler_options(backend: str) -> dict[str, Any] | None:
+    # XLA's own loops would use half of an AVX-512 register.
+    return {"xla_cpu_prefer_vector_width": 512} if backend == "cpu" else None
+
+
+def matmul_ceiling(dtype: DTypeLike, seconds: float = 0.2) -> float:
+    """FLOP/s of one device on a large square product, kept up for about so long."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
-    square = jnp.ones((size, size), dtype, device=jax.local_devices()[0])
-    multiply = jax.jit(partial(product, "ij,jk->ik"))
-    seconds = timeit.repeat(
-        lambda: multiply(square, square).block_until_ready(), number=1, repeat=20
-    )
-    return 2 * size**3 / min(seconds)
+    # Chips draw less power on constants, and so run faster than they can on real numbers.
+    values = np.random.default_rng(0).standard_normal((size, size), np.float32) * 8
+    square = jax.device_put(values.astype(dtype), jax.local_devices()[0])
+    _square(square).block_until_ready()
+    count, began = 0, time.perf_counter()
+    while (spent := time.perf_counter() - began) < seconds:
+        jax.block_until_ready([_square(square) for _ in range(4)])
+        count += 4
+    return count * 2 * size**3 / spent
+
+
+@jax.jit
+def _square(x: Shaped[Array, "size size"]) -> Shaped[Array, "size size"]:
+    if x.dtype == jnp.int8:
+        return jnp.dot(x, x, preferred_element_type=jnp.int32)
+    return product("ij,jk->ik", x, x)
 
 
 def keep_compiled_programs() -> None:

@@ -6,6 +6,7 @@ whatever the weights' type.
 """
 
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -14,19 +15,31 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from fidicl_jax.model import attention, sharding
-from fidicl_jax.model.attention import Bias, KeysValues, Source, product
+from fidicl_jax.model.attention import Bias, Heads, KeysValues, Source, product
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.dropout import Dropout
+from fidicl_jax.model.int8 import Int8Matrix
 
 States = Float[Array, "positions embed"]
 # Makes a parameter from its spread at initialisation (None for all ones) and its logical axes.
 NewParam = Callable[..., nnx.Param]
-# A decoder layer's cross-attention, from its normed input.
-Cross = Callable[[States, Dropout], States]
+# A layer's self-attention or cross-attention, from its normed input.
+Attend = Callable[[States, Dropout], States]
 
+
+class Remat(IntEnum):
+    """What the backward pass computes again, to save memory."""
+
+    NOTHING = 0
+    ATTENTION = 1  # and the cheap steps: all but the products with weights
+    LAYERS = 2
+
+
+_DENSE = "dense"
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
@@ -35,8 +48,10 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _dense(x: Float[Array, "positions fan_in"], weights: nnx.Param) -> Array:
-    return product("ni,io->no", x, weights[...])
+def _dense(x: Float[Array, "positions fan_in"], weights: nnx.Param | Int8Matrix) -> Array:
+    if isinstance(weights, Int8Matrix):
+        return weights(x)
+    return checkpoint_name(product("ni,io->no", x, weights[...]), _DENSE)
 
 
 @jax.custom_vjp
@@ -76,6 +91,16 @@ class Attention(nnx.Module):
     def __call__(self, normed: States, *sources: Source, least_block: int = 1) -> States:
         mixed = attention.attend(self._split(_dense(normed, self.q)), sources, least_block)
         return _dense(mixed.reshape(len(normed), -1), self.o)
+
+    def among(self, normed: States, dropout: Dropout, bias: Bias, least_block: int = 1) -> States:
+        """Self-attention."""
+        own = attention.projected(self.keys_values(normed), bias)
+        return self(normed, dropout.at(1).over(own, dropout), least_block=least_block)
+
+    def through(self, kernel: Callable[[Heads, Heads, Heads], Heads], normed: States) -> States:
+        """Self-attention by a function of the queries, keys and values."""
+        parts = (_dense(normed, w).astype(w.dtype) for w in (self.q, self.k, self.v))
+        return _dense(kernel(*map(self._split, parts)).reshape(len(normed), -1), self.o)
 
     def keys_values(self, states: States) -> KeysValues:
         keys, values = (
@@ -121,17 +146,9 @@ class Layer(nnx.Module):
         self.feed_forward = FeedForward(config, new)
 
     def __call__(
-        self,
-        x: States,
-        bias: Bias,
-        dropout: Dropout,
-        cross: Cross | None = None,
-        least_block: int = 1,
+        self, x: States, dropout: Dropout, own: Attend, cross: Attend | None = None
     ) -> States:
-        normed = self.self_attention.norm(x)
-        own = attention.projected(self.self_attention.keys_values(normed), bias)
-        own = dropout.at(1).over(own, dropout)
-        x += dropout.at(0)(self.self_attention(normed, own, least_block=least_block))
+        x += dropout.at(0)(own(self.self_attention.norm(x), dropout))
         if cross is not None:
             x += dropout.at(2)(cross(self.cross_attention.norm(x), dropout.at(3)))
         return x + dropout.at(4)(self.feed_forward(x, dropout.at(5)))
@@ -141,7 +158,7 @@ class Stack(nnx.Module):
     def __init__(self, config: T5Config, new: NewParam, *, decoder: bool) -> None:
         self.config, self.two_way = config, not decoder
         depth = config.decoder_layers if decoder else config.encoder_layers
-        self.layers = Layer(config, partial(new, layers=depth), decoder=decoder)
+        self.layers: Any = Layer(config, partial(new, layers=depth), decoder=decoder)
         self.position_table = new(config.d_model**-0.5, "buckets", "head_count")
         self.final_norm = Norm(config, new)
 
@@ -152,20 +169,41 @@ class Stack(nnx.Module):
         dropout: Dropout,
         per_layer: Any = None,
         *,
-        remat: bool = False,
+        remat: Remat = Remat.NOTHING,
     ) -> States:
-        """Scans `layer_fn`, so that compile time does not grow with depth."""
+        """`per_layer` is what `map` gives."""
 
-        def step(x: States, inputs: tuple[Layer, Array, Any]) -> tuple[States, None]:
+        def step(x: States, inputs: tuple[Layer, Array | int, Any]) -> tuple[States, None]:
             layer, number, extra = inputs
             return layer_fn(sharding.gathered(layer), x, dropout.at(number), extra), None
 
-        x, _ = jax.lax.scan(
-            jax.checkpoint(step, prevent_cse=False) if remat else step,
-            dropout.at(-1)(x),
-            (self.layers, jnp.arange(self.layers.feed_forward.wo.shape[0]), per_layer),
-        )
+        run, x = step, dropout.at(-1)(x)
+        if remat:
+            kept = jax.checkpoint_policies.save_only_these_names(*[_DENSE] * (remat < Remat.LAYERS))
+            run = jax.checkpoint(step, prevent_cse=False, policy=kept)
+        if self.is_unrolled:
+            traced_once = jax.jit(run)
+            for number, layer in enumerate(self.layers):
+                x, _ = traced_once(x, (layer, number, per_layer and per_layer[number]))
+        else:  # so that compile time does not grow with depth
+            depth = self.layers.feed_forward.norm.scale.shape[0]
+            x, _ = jax.lax.scan(run, x, (self.layers, jnp.arange(depth), per_layer))
         return dropout.at(-2)(sharding.gathered(self.final_norm)(x))
+
+    @property
+    def is_unrolled(self) -> bool:
+        return isinstance(self.layers, tuple)
+
+    @property
+    def some_layer(self) -> Layer:
+        """For the types of its weights, which may be stacked."""
+        return self.layers[0] if self.is_unrolled else self.layers
+
+    def map(self, function: Callable[[Layer], Any]) -> Any:
+        """Each layer's result: stacked, or in a list, as the layers are."""
+        if self.is_unrolled:
+            return list(map(jax.jit(function), self.layers))
+        return jax.lax.map(function, self.layers)
 
     def position_bias(
         self, queries: Int[Array, " positions"], keys: Int[Array, " keys"]
@@ -213,8 +251,14 @@ class T5(nnx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        """The type that matrix products run in."""
-        return self.encoder.layers.feed_forward.wo.dtype
+        """The type that matrix products run in, but for those in int8."""
+        return self.encoder.some_layer.feed_forward.wo.dtype
+
+    @property
+    def dtype_name(self) -> str:
+        """As `--dtype` has it."""
+        rounded = isinstance(self.encoder.some_layer.feed_forward.wi, Int8Matrix)
+        return "int8" if rounded else self.dtype.name
 
     def embed(self, ids: Int[Array, " positions"]) -> States:
         return sharding.gathered(self.embedding)[...][ids].astype(jnp.float32)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from fidicl_jax.errors import InputError, quote, unknown, warn
 from fidicl_jax.fusion.methods import AUTO, METHODS, OTHER_NAMES, READOUT, ZERO_SHOT
-from fidicl_jax.model import runtime
+from fidicl_jax.model import derived, runtime
 from fidicl_jax.model.checkpoint import Checkpoint, load_checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
 from fidicl_jax.predict.task import Task
@@ -26,7 +26,10 @@ UNIFORM = "uniform"
 
 def open_model(name: str, dtype: str = "auto", mesh: Mesh | None = None) -> Checkpoint:
     runtime.keep_compiled_programs()
-    return load_checkpoint(name, dtype=runtime.resolve_dtype(dtype), mesh=mesh)
+    loaded = load_checkpoint(name, dtype=runtime.resolve_dtype(dtype), mesh=mesh)
+    return (
+        replace(loaded, model=derived.quantized(loaded.model)) if dtype == runtime.INT8 else loaded
+    )
 
 
 def own_method(checkpoint: Checkpoint) -> str:

@@ -33,15 +33,24 @@ class Batcher:
     """Episodes are never split, so a micro-batch has room for the largest that there can be."""
 
     def __init__(
-        self, episodes: Episodes, layout: Layout, batching: Batching, shards: int, tokens: int
+        self,
+        episodes: Episodes,
+        layout: Layout,
+        batching: Batching,
+        shards: int,
+        tokens: int,
+        tile: int = 32,
     ) -> None:
-        """`tokens` is the budget of each of the `shards` that a batch is split into."""
+        """`tokens` is the budget of each of the `shards` that a batch is split into.
+
+        The length of a row is a multiple of `tile`.
+        """
         self._settings, self._layout = episodes, layout
         self._batching, self._shards = batching, shards
         endless = Example(np.zeros(1024, np.int32), (0,) * 1024)
         episode = Episode("", [endless] * episodes.shots, [endless] * episodes.queries)
         (worst,) = lay_out([episode], episodes.method, layout)
-        self._longest = _round_up(max(map(len, worst.segments)), 32)
+        self._longest = _round_up(max(map(len, worst.segments)), tile)
         if self._longest > MAX_SEQUENCE:
             raise InputError(
                 f"{episodes.fusion} would encode up to {self._longest:,} tokens as one sequence, "
@@ -54,7 +63,7 @@ class Batcher:
         nodes = min(budget // TOKENS_PER_NODE, _MOST_NODES)
         most = np.clip(nodes, worst.nodes, worst.nodes * episodes.count)
         # Fewer nodes than this would save next to nothing, beside the encoder's work.
-        least = min(most, np.clip(budget, worst.tokens, worst.tokens * episodes.count) / 64)
+        least = min(most, np.clip(budget, worst.tokens, worst.tokens * episodes.count) / 128)
         sizes = np.geomspace(most, least, batching.node_sizes)
         self._nodes = sorted(_round_up(size, math.lcm(8, shards)) for size in sizes)
 

@@ -102,8 +102,8 @@ class Batching:
     """How an update is cut into micro-batches. None of this changes its result."""
 
     tokens_per_device: int | None = None
-    row_sizes: int = 8
-    node_sizes: int = 3
+    row_sizes: int = 32
+    node_sizes: int = 4
     remat: bool | None = None
 
     def __post_init__(self) -> None:

@@ -45,6 +45,7 @@ class FineTuner:
         settings: FineTune,
         track: Track = lambda steps, total: steps,
     ) -> None:
+        runtime.check_dtype(engine.model.dtype_name, training=True)
         self.engine, self.settings, self._track = engine, settings, track
         self.is_t_few = isinstance(settings, TFew)
         self.layout = replace(
@@ -59,9 +60,7 @@ class FineTuner:
             self._axes |= {name: axes for name, (axes, _) in vectors.items()}
             self._shapes = {name: shape for name, (_, shape) in vectors.items()}
         memory = hosts.from_first(runtime.training_bytes)
-        room = Room(model.config, mesh, memory, 3 * device_bytes(self._weights))
-        tokens = settings.batch * _LENGTH // sharding.batch_shards(mesh)
-        self._remat = room.tokens(remat=False) < tokens
+        self._room = Room(model.config, mesh, memory, 3 * device_bytes(self._weights))
         self.step = Step(
             objectives.from_loss(self._loss),
             optimizers.descent(settings.optimizer, self._axes),
@@ -129,7 +128,7 @@ class FineTuner:
     def _loss(self, params: Params, batch: Batch, key: Array, _: Array) -> Array:
         skeleton = self._skeleton
         model = skeleton.model(skeleton.cast(t_few.merged(params), self.engine.model.dtype))
-        log_probs = batch_log_probs(model, batch, key, remat=self._remat)
+        log_probs = batch_log_probs(model, batch, key, remat=self._room.remat(batch.rows.ids.size))
         if self.is_t_few:
             return t_few.losses(log_probs, batch).sum()
         return -(log_probs * batch.weights).sum()

@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 
 from fidicl_jax.fusion.batch import Batch
 from fidicl_jax.fusion.loss import batch_loss
+from fidicl_jax.model.kernels import Kernel
+from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training.params import Params, Skeleton, own_of
 
 Metrics = dict[str, Array]
@@ -33,11 +35,23 @@ def from_loss(loss: Loss) -> Objective:
     return objective
 
 
-def cross_entropy(skeleton: Skeleton, dtype: DTypeLike, *, remat: bool) -> Objective:
-    """On the queries' targets: meta-training, or T0 training if the episodes have no shots."""
+def cross_entropy(
+    skeleton: Skeleton,
+    dtype: DTypeLike,
+    *,
+    remat: Callable[[int], Remat],
+    kernel: Kernel | None = None,
+) -> Objective:
+    """On the queries' targets: meta-training, or T0 training if the episodes have no shots.
+
+    `remat` takes the size of the encoder's rows, so that small batches recompute less.
+    """
 
     def loss(params: Params, batch: Batch, key: Array, _: Array) -> Array:
-        model, lift = skeleton.model(skeleton.cast(params, dtype)), skeleton.method.lift
-        return batch_loss(model, batch, key, remat=remat, lift=partial(lift, own_of(params)))
+        model = skeleton.model(skeleton.cast(params, dtype))
+        lift = partial(skeleton.method.lift, own_of(params))
+        return batch_loss(
+            model, batch, key, remat=remat(batch.rows.ids.size), lift=lift, kernel=kernel
+        )
 
     return from_loss(loss)

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from fidicl_jax.errors import unknown
 from fidicl_jax.fusion.methods import ZERO_SHOT, Method
+from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import T5, stays_float32
 
@@ -66,6 +68,12 @@ class Skeleton:
     def model(self, params: Mapping[str, Any]) -> T5:
         values = map(params.get, _named(self.abstract))
         return jax.tree.unflatten(jax.tree.structure(self.abstract), values)
+
+    def random(self, seed: int, mesh: Mesh) -> Params:
+        """The model's. They are made in place on each device, and are the same on any mesh."""
+        where = sharding.of_model(self.abstract, mesh)
+        make = jax.jit(lambda s: T5(self.config, nnx.Rngs(jax.random.key(s))), out_shardings=where)
+        return params_of(make(seed))
 
     def cast(self, params: Params, dtype: DTypeLike) -> Params:
         """The embedding stays float32 too, since its gradient is a long sum of small terms."""

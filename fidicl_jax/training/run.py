@@ -30,7 +30,7 @@ from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.logs import VALIDATION, Logs, read_lines
 from fidicl_jax.training.loop import Line, Loop
 from fidicl_jax.training.origin import Origin
-from fidicl_jax.training.params import Params, as_own, own_of, params_of
+from fidicl_jax.training.params import Params, own_of, params_of
 from fidicl_jax.training.stopping import Stopped, StopRequest
 from fidicl_jax.training.summary import CHECKPOINTS, EXPORT
 from fidicl_jax.training.trainer import Trainer
@@ -90,7 +90,7 @@ class Run:
             model, params = loaded.model.config, params_of(loaded.model)
             own = own_params(loaded, method)
 
-        dtype = runtime.resolve_dtype(config.training.dtype)
+        dtype = runtime.resolve_dtype(config.training.dtype, training=True)
         layout = Layout.named(self.origin.layout, self.origin.tokenizer)
         memory = hosts.from_first(runtime.training_bytes)
         cpu = jax.default_backend() == "cpu"
@@ -102,13 +102,12 @@ class Run:
             " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items()),
             dtype.name,
             *trainer.batcher.largest[:2],
-            ", rematerialised" * trainer.remat,
+            f", recomputing {trainer.remat.name.lower()}" if trainer.remat else "",
         )
         if start:
             state = self._checkpoints.state(start, trainer.step.abstract)
         else:
-            placed = {n: sharding.upload(one, sharding.along(self.mesh)) for n, one in own.items()}
-            state = trainer.step.start((params or trainer.random_params()) | as_own(placed))
+            state = trainer.step.start((params or trainer.random_params()) | trainer.placed(own))
         stack.enter_context(self._stop.listening())
         lines = hosts.from_first(lambda: read_lines(self.workdir / VALIDATION, start))
         self._scores |= {line["step"]: line["accuracy"] for line in lines}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from fidicl_jax.model import sharding
+from fidicl_jax.model import runtime, sharding
 from fidicl_jax.training.objectives import Metrics, Objective
 from fidicl_jax.training.optimizers import Axes
 from fidicl_jax.training.params import Params
@@ -61,10 +62,13 @@ class Step:
         everywhere = sharding.along(mesh)
         self._moments = jax.jit(descent.init, out_shardings=where.moments)
         self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=where.trainable)
-        self._compiled_accumulate = jax.jit(
+        jit = partial(
+            jax.jit, compiler_options=runtime.compiler_options(mesh.devices.flat[0].platform)
+        )
+        self._compiled_accumulate = jit(
             self._accumulate, donate_argnums=0, out_shardings=(where.trainable, everywhere)
         )
-        self._compiled_apply = jax.jit(
+        self._compiled_apply = jit(
             self._apply,
             donate_argnums=(0, 1, 2),
             out_shardings=(where.trainable, where.moments, where.trainable, everywhere),

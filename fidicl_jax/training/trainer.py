@@ -1,23 +1,24 @@
 """Puts a run's settings together, for a mesh, into a batcher and a step. It touches no weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax.sharding import Mesh
 
-from fidicl_jax.errors import InputError
+from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.batch import build_batch
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.model import sharding
+from fidicl_jax.model import kernels, sharding
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.model.t5 import T5
+from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training import objectives, optimizers
 from fidicl_jax.training.batching import Batcher
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.cost import Room
-from fidicl_jax.training.params import Params, Skeleton, params_of
+from fidicl_jax.training.params import Params, Skeleton, as_own
 from fidicl_jax.training.step import Step, device_bytes
 
 # A micro-batch of this many tokens a device keeps it busy, so more is not worth recomputing for.
@@ -35,6 +36,7 @@ class Trainer:
         memory: int,
         *,
         cpu: bool = False,
+        attention: str | None = None,
     ) -> None:
         sharding.check_divides(model, mesh)
         self.run, self.mesh, self.dtype = run, mesh, dtype
@@ -47,35 +49,46 @@ class Trainer:
         if not trainable:
             raise InputError("Model.frozen leaves nothing to train")
         descent = optimizers.descent(run.optimizer, self.skeleton.axes)
+        kernel = kernels.chosen(mesh.devices.flat[0].platform, dtype, attention)
+        if kernel and run.model.dropout_rate:
+            warn("fused attention has no dropout, so training keeps to plain attention")
 
-        def step(*, remat: bool) -> Step:
-            objective = objectives.cross_entropy(self.skeleton, dtype, remat=remat)
-            return Step(objective, descent, trainable, frozen, self.skeleton.axes, mesh)
+        objective = objectives.cross_entropy(
+            self.skeleton,
+            dtype,
+            remat=self.remat_for,
+            kernel=kernel,
+        )
+        self.step = Step(objective, descent, trainable, frozen, self.skeleton.axes, mesh)
+        self.state_bytes = device_bytes(self.step.abstract)
+        self._room = Room(model, mesh, memory, self.state_bytes)
 
         def batcher(tokens: int) -> Batcher:
             limited = run.episodes.limited(layout)
-            return Batcher(run.episodes, limited, run.batching, sharding.batch_shards(mesh), tokens)
+            shards, tile = sharding.batch_shards(mesh), 32 if cpu else kernels.TILE
+            return Batcher(run.episodes, limited, run.batching, shards, tokens, tile)
 
-        self.state_bytes = device_bytes(step(remat=False).abstract)
-        room = Room(model, mesh, memory, self.state_bytes)
-        tokens, remat = run.batching.tokens_per_device, run.batching.remat
-        if remat is None:
-            least = batcher(tokens or _AMPLE_TOKENS).largest
-            remat = least.rows * least.length > room.tokens(remat=False) * sharding.batch_shards(
-                mesh
-            )
-        if tokens is None:
-            tokens = room.tokens(remat=remat)
+        if (tokens := run.batching.tokens_per_device) is None:
+            least = batcher(_AMPLE_TOKENS).largest
+            tokens = self._room.tokens(self.remat_for(least.rows * least.length))
             if cpu:  # where more only falls out of the caches
                 tokens = min(tokens, _AMPLE_TOKENS)
-        self.remat, self.step, self.batcher = remat, step(remat=remat), batcher(tokens)
+        self.batcher = batcher(tokens)
+        self.remat = self.remat_for(self.batcher.largest.rows * self.batcher.largest.length)
+
+    def remat_for(self, tokens: int) -> Remat:
+        forced = self.run.batching.remat
+        return self._room.remat(tokens) if forced is None else Remat(Remat.LAYERS * forced)
 
     def trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         """The step's two programs, at the largest shape, from shapes alone."""
         return self.step.trace(build_batch([], self.batcher.largest))
 
     def random_params(self) -> Params:
-        """Made in place on each device, and the same on any mesh."""
-        config, where = self.skeleton.config, sharding.of_model(self.skeleton.abstract, self.mesh)
-        make = jax.jit(lambda seed: T5(config, nnx.Rngs(jax.random.key(seed))), out_shardings=where)
-        return params_of(make(self.run.training.seed))
+        """The method's own too, as they start."""
+        own = self.run.episodes.method.initial(self.skeleton.config.d_model)
+        return self.skeleton.random(self.run.training.seed, self.mesh) | self.placed(own)
+
+    def placed(self, own: Mapping[str, np.ndarray]) -> Params:
+        everywhere = sharding.along(self.mesh)
+        return as_own({name: sharding.upload(one, everywhere) for name, one in own.items()})

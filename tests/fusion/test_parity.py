@@ -1,10 +1,14 @@
+from dataclasses import replace
 from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fidicl_jax.fusion.engine import Engine
+from fidicl_jax.model import derived
 from fidicl_jax.model.checkpoint import load_checkpoint
+from fidicl_jax.model.sharding import make_mesh
 from tests.fusion.cases import CHOICES, PAPERS, QUERIES, SHOTS, assert_close, score
 from tests.oracle import Oracle
 
@@ -69,3 +73,17 @@ def test_bfloat16_runs_in_blocks_and_with_many_choices(tiny_folder, method):
     queries = [QUERIES[0], ("Which?", [f"item {n}" for n in range(60)])]
     rounded = score(load_checkpoint(tiny_folder, dtype=jnp.bfloat16), method, shots, queries)
     assert_close(rounded, score(both(tiny_folder)[0], method, shots, queries), atol=0.3)
+
+
+def test_int8_stays_near_float32():
+    exact = both("google/flan-t5-small")[0]
+    rounded = replace(exact, model=derived.quantized(exact.model))
+    assert (exact.model.dtype_name, rounded.model.dtype_name) == ("float32", "int8")
+    assert_close(score(rounded, "fid"), score(exact, "fid"), atol=1.0)
+
+
+def test_int8_on_a_mesh(tiny_v10_folder):
+    exact = both(tiny_v10_folder)[0]
+    rounded = replace(exact, model=derived.quantized(exact.model))
+    sharded = score(rounded, "fid", engine=Engine(rounded.model, make_mesh(fsdp=2)))
+    assert_close(sharded, score(exact, "fid"), atol=0.3)

@@ -1,6 +1,7 @@
 """The host's side: layouts, tries, packing and limits."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -94,3 +95,11 @@ def test_shots_past_the_limits_are_refused(checkpoint, method, cause):
     engine = engine_for(checkpoint, device_bytes=16 << 20)
     with pytest.raises(InputError, match=cause):
         score(checkpoint, method, [("word " * 250, "yes")] * 200, engine=engine)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(40, 90))
+def test_a_row_is_filled_as_well_as_it_can_be(sizes, length):
+    *rest, longest = sorted(sizes)
+    sums = {longest + sum(some) for n in range(len(sizes)) for some in combinations(rest, n)}
+    packer = Packer([np.ones(size, np.int32) for size in sizes])
+    assert packer.trial(1, length) == [max(total for total in sums if total <= length)]

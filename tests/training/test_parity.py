@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fidicl_jax.model import weights
 from fidicl_jax.model.checkpoint import load_checkpoint
+from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training import cost, objectives, optimizers
 from fidicl_jax.training.config import Optimizer
 from tests.oracle import EOS, IN, MARK, OUT, Oracle
@@ -62,7 +63,9 @@ def test_loss_and_gradients(request, fusion, group, folder):
     trainer = cases.trainer_for(checkpoint.tokenizer, checkpoint.model.config, settings)
     episodes = cases.episodes(settings)
     (batch,) = trainer.batcher(episodes).batches
-    objective = jax.jit(objectives.cross_entropy(trainer.skeleton, np.float32, remat=True))
+    objective = jax.jit(
+        objectives.cross_entropy(trainer.skeleton, np.float32, remat=lambda _: Remat.ATTENTION)
+    )
     state = cases.start(trainer, checkpoint.model)
     grads, metrics = objective(state.trainable, {}, batch, jax.random.key(0), 0)
 

@@ -138,7 +138,7 @@ def _job(
         settings |= {f"Data.{name}": asdict(data)[name] for name in _OF_DATA}
         if command == TRAIN:
             config = run_setup.make_run(args)
-            check_dtype(config.training.dtype)
+            check_dtype(config.training.dtype, training=True)
             settings |= config.settings()
             job.tasks += run_setup.task_names(config)
             source = f"run:{record.name}"

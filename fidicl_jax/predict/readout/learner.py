@@ -92,9 +92,12 @@ class Readout:
 
     def read(self, passes: Iterable[Pass]) -> Iterator[Window]:
         engine = self.zero_shot.fusion.engine
-        for window in engine.planner.windows(passes, 1):
+
+        def run(window: list[Pass]) -> Window:
             encoded = engine.encode([one.segments for one in window])
-            yield Window(window, encoded, engine.decode(window, encoded, None))
+            return Window(window, encoded, engine.decode(window, encoded, None))
+
+        return engine.map(run, engine.planner.windows(passes, 1))
 
     def name_scores(self, one: Pass, outcome: Outcome) -> Scores:
         count = len(one.labels) - one.watched

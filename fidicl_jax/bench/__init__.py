@@ -1,0 +1,1 @@
+"""The paper's run-time table, on this machine."""

@@ -1,0 +1,93 @@
+"""A benchmark's record as text, and as a chart."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import ceil, floor, log2
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fidicl_jax.bench.rounds import Figures
+from fidicl_jax.evaluation.report.axes import Scale
+
+_Column = tuple[str, Callable[[Any], str]]
+_COLUMNS: Mapping[str, _Column] = {
+    "fusion": ("method", str),
+    "attention": ("attention", str),
+    "shots": ("shots", str),
+    "episodes": ("episodes", str),
+    "dropout_rate": ("dropout", str),
+    "setup_seconds": ("set-up s", "{:,.2f}".format),
+    "step_seconds": ("step s", "{:,.2f}".format),
+    "median_seconds": ("median ms", lambda seconds: f"{1000 * seconds:,.1f}"),
+    "p99_seconds": ("99th % ms", lambda seconds: f"{1000 * seconds:,.1f}"),
+    "queries_per_second": ("queries/s", "{:,.2f}".format),
+    "relative_time": ("relative", "{:,.2f}".format),
+    "ceiling": ("ceiling GFLOP/s", lambda rate: f"{rate / 1e9:,.0f}"),
+    "share_of_ceiling": ("share", "{:.0%}".format),
+    "padding": ("padding", "{:.1%}".format),
+    "peak_bytes": ("peak GB", lambda size: f"{size / 1e9:.1f}"),
+    "compile_seconds": ("compile s", "{:.1f}".format),
+}
+_TITLES = {
+    "speed": "Speed. Relative time includes the set-up, for {queries:,} queries.",
+    "latency": "One query at a time, with 16 shots.",
+    "kernels": "The encoder's attention.",
+    "training": "A meta-training update.",
+}
+
+
+def _table(rows: Sequence[Figures]) -> Iterator[str]:
+    columns = [
+        [title, *(show(row[name]) if name in row else "" for row in rows)]
+        for name, (title, show) in _COLUMNS.items()
+        if any(name in row for row in rows)
+    ]
+    widths = [max(map(len, column)) for column in columns]
+    for first, *rest in zip(*columns, strict=True):
+        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+
+
+def caption(record: Figures) -> str:
+    return "{model} in {dtype} on {hardware}; {workload}".format(**record)
+
+
+def lines(record: Figures) -> Iterator[str]:
+    yield caption(record)
+    for part, title in _TITLES.items():
+        if record.get(part):
+            yield from ("", title.format(**record), *_table(record[part]))
+    if "break_even" in record:
+        yield from ("", "Queries after which fine-tuning has taken less time:")
+        for name, count in record["break_even"].items():
+            yield f"  {name}: {'never' if count is None else format(count, ',.0f')}"
+    if record.get("kernels") == []:
+        yield from ("", "Only plain attention runs on this device, in this type.")
+    for row in record.get("kernels", [])[1:]:
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in row["errors"].items())
+        yield f"Relative error of {row['attention']}: {errors}"
+
+
+def chart(record: Figures) -> str | None:
+    """An SVG of each method's time a query, against zero-shot's. None if no method has shots."""
+    rows = record.get("speed", [])
+    series: dict[str, list[tuple[int, float]]] = {}
+    for row in rows[1:]:
+        if "queries" in row:
+            slower = rows[0]["queries_per_second"] / row["queries_per_second"]
+            series.setdefault(row["fusion"], []).append((row["shots"], slower))
+    if not series:
+        return None
+    shots, times = zip(*(point for points in series.values() for point in points), strict=True)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("chart.svg.jinja").read_text()).render(
+        series={name: sorted(points) for name, points in series.items()},
+        across=_doubling(min(shots), max(shots)),
+        up=_doubling(min(1, *times), max(times)),
+        caption=caption(record),
+    )
+
+
+def _doubling(least: float, most: float) -> Scale:
+    low, high = floor(log2(least)), ceil(log2(most))
+    return Scale([2.0**power for power in range(low, max(high, low + 1) + 1)], is_log=True)

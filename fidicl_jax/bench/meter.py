@@ -1,0 +1,51 @@
+"""Measures a piece of work: its time, the time spent compiling for it, and peak memory."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+import psutil
+
+_SAMPLE_SECONDS = 0.02
+
+
+@dataclass
+class Reading:
+    seconds: float = 0.0
+    compile_seconds: float = 0.0  # or fetching programs from JAX's cache
+    peak_bytes: int = 0
+
+
+def _bytes_in_use() -> int:
+    """On the first device, or by the whole process if that is a CPU."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_in_use") or psutil.Process().memory_info().rss
+
+
+@contextmanager
+def measured() -> Iterator[Reading]:
+    """Memory is sampled, since a device's own record of its peak cannot be reset."""
+    reading, done = Reading(peak_bytes=_bytes_in_use()), threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_SECONDS):
+            reading.peak_bytes = max(reading.peak_bytes, _bytes_in_use())
+
+    def compiled(event: str, duration_secs: float, **_: str | int) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            reading.compile_seconds += duration_secs
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    jax.monitoring.register_event_duration_secs_listener(compiled)
+    began = time.perf_counter()
+    try:
+        yield reading
+    finally:
+        reading.seconds = time.perf_counter() - began
+        done.set()
+        sampler.join()
+        jax.monitoring.unregister_event_duration_listener(compiled)

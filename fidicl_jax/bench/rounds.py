@@ -1,0 +1,44 @@
+"""Runs trials in turn, with the device's ceiling between them, since a machine's speed drifts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from statistics import median
+from typing import Any
+
+from fidicl_jax.bench.meter import measured
+
+Figures = dict[str, Any]
+Track = Callable[[Iterator[Any], int], Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` gives numbers. Those under `flops_per_second` are set against the ceiling."""
+
+    labels: Figures
+    run: Callable[[], dict[str, float]]
+
+
+def alternate(
+    trials: Sequence[Trial], rounds: int, ceiling: Callable[[], float], track: Track
+) -> list[Figures]:
+    """Each trial's medians. A round before them compiles, and is not counted."""
+    found: list[list[dict[str, float]]] = [[] for _ in trials]
+    turns, after = product(range(rounds + 1), range(len(trials))), ceiling()
+    for _, index in track(turns, (rounds + 1) * len(trials)):
+        with measured() as reading:
+            figures = trials[index].run()
+        before, after = after, ceiling()
+        if "flops_per_second" in figures:
+            figures["ceiling"] = max(before, after)
+            figures["share_of_ceiling"] = figures["flops_per_second"] / figures["ceiling"]
+        found[index].append(
+            figures | {"peak_bytes": reading.peak_bytes, "compile_seconds": reading.compile_seconds}
+        )
+    return [
+        trial.labels
+        | {name: median(one[name] for one in counted) for name in first}
+        | {"compile_seconds": first["compile_seconds"]}
+        for trial, (first, *counted) in zip(trials, found, strict=True)
+    ]

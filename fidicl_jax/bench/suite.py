@@ -1,0 +1,133 @@
+"""Which trials make up a benchmark, and the record of their results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from fidicl_jax.bench.agreement import kernel_errors
+from fidicl_jax.bench.rounds import Figures, Track, Trial, alternate
+from fidicl_jax.bench.scoring import Scoring, break_even, relative_time
+from fidicl_jax.bench.training import training_trial
+from fidicl_jax.bench.workload import SHOTS, Workload
+from fidicl_jax.errors import InputError, unknown, warn
+from fidicl_jax.fusion.engine import Engine
+from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, ZERO_SHOT
+from fidicl_jax.fusion.planner import MAX_SHOTS
+from fidicl_jax.model import kernels, runtime
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.t5 import T5
+from fidicl_jax.training.config import RunConfig
+
+FORMAT_VERSION = 1
+PARTS = SPEED, LATENCY, _, TRAINING, KERNELS = "speed", "latency", FINETUNE, "training", "kernels"
+FID = "fid"
+_LATENCY_QUERIES = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    parts: Sequence[str] = PARTS
+    fusion: Sequence[str] = ()  # all of them
+    shots: Sequence[int] = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+    queries: int | None = None
+    rounds: int = 3
+
+    def __post_init__(self) -> None:
+        for kind, names, known in (
+            ("part", self.parts, PARTS),
+            ("fusion method", self.fusion, (AUTO, *METHODS)),
+        ):
+            if strangers := [name for name in names if name not in known]:
+                raise unknown(kind, strangers[0], known)
+        if not all(1 <= count <= MAX_SHOTS for count in self.shots):
+            raise InputError(f"--shots takes whole numbers from 1 to {MAX_SHOTS:,}")
+
+    def prediction(self, model: T5, workload: Workload, track: Track) -> Figures:
+        engine = Engine(model)
+        usual = 48 if jax.default_backend() == "cpu" else 2048 * engine.mesh.size
+        scoring = Scoring(engine, workload, self.queries or usual)
+        trials = self._speed_trials(scoring)
+        tunes = FINETUNE in self.parts and model.dtype_name != runtime.INT8
+        trials += [scoring.fine_tuning()] if tunes else []
+        rows = self._run(trials, model.dtype_name, engine.mesh, track)
+        found: Figures = {SPEED: rows}
+        if tunes:  # the tuned model is a plain T5, as fast as zero-shot
+            rows[-1]["queries_per_second"] = rows[0]["queries_per_second"]
+            rivals = [row for row in rows[1:-1] if row["shots"] == SHOTS]
+            found["break_even"] = {row["fusion"]: break_even(row, rows[-1]) for row in rivals}
+        for row in rows:
+            row["relative_time"] = relative_time(row, rows[0], len(workload.queries))
+        if LATENCY in self.parts:
+            names = [name for name in (FID, AUTO) if name in (self.fusion or [name])]
+            count = min(self.queries or _LATENCY_QUERIES, _LATENCY_QUERIES)
+            found[LATENCY] = [scoring.latency(name, count) for name in names]
+        if KERNELS in self.parts:
+            found[KERNELS] = self._kernels(scoring, track)
+        return found
+
+    def training(
+        self,
+        run: RunConfig,
+        model: T5Config,
+        workload: Workload,
+        mesh: Mesh,
+        dtype: jnp.dtype,
+        track: Track,
+    ) -> list[Figures]:
+        """One after another, since a device has room for one state."""
+        runs = [(run, kernels.PLAIN)]
+        names = kernels.available(jax.default_backend(), dtype)
+        if KERNELS in self.parts and names[1:]:
+            steady = replace(run, model=replace(run.model, dropout_rate=0))
+            runs += [(steady, name) for name in names]
+        return [
+            self._run(
+                [training_trial(one, model, workload, mesh, dtype, name)], dtype.name, mesh, track
+            )[0]
+            for one, name in runs
+        ]
+
+    def _speed_trials(self, scoring: Scoring) -> list[Trial]:
+        """Zero-shot comes first. Only FiD goes past the paper's shots, unless others are named."""
+        wanted = {(FID, SHOTS): None} if FINETUNE in self.parts else {}
+        if SPEED in self.parts:
+            names = [name for name in self.fusion or (*METHODS, AUTO) if name != ZERO_SHOT.name]
+            pairs = [(name, count) for name in names for count in self.shots]
+            wanted = (
+                dict.fromkeys(
+                    (name, count)
+                    for name, count in pairs
+                    if count <= SHOTS or self.fusion or name == FID
+                )
+                | wanted
+            )
+        trials = [scoring.speed(ZERO_SHOT.name, 0)] if wanted or SPEED in self.parts else []
+        for name, count in wanted:
+            try:
+                trials.append(scoring.speed(name, count))
+            except InputError as error:
+                warn(f"leaving out {count} shots: {error}")
+        return trials
+
+    def _kernels(self, scoring: Scoring, track: Track) -> list[Figures]:
+        model, mesh = scoring.engine.model, scoring.engine.mesh
+        names = kernels.available(jax.default_backend(), model.dtype)
+        if not names[1:]:
+            return []
+        trials = [
+            replace(scoring, engine=Engine(model, attention=name)).speed(FID, SHOTS, attention=name)
+            for name in names
+        ]
+        rows = self._run(trials, model.dtype_name, mesh, track)
+        for row in rows[1:]:
+            kernel = kernels.KERNELS[row["attention"]]
+            row["errors"] = kernel_errors(kernel, model.config, model.dtype, mesh)
+        return rows
+
+    def _run(self, trials: Sequence[Trial], dtype: str, mesh: Mesh, track: Track) -> list[Figures]:
+        return alternate(
+            trials, self.rounds, lambda: runtime.matmul_ceiling(dtype) * mesh.size, track
+        )
