@@ -73,7 +73,8 @@ def main() -> None:
         line = f"{name:<42}{row['rate']:6.2f} queries/s, scores within "
         line += f"{np.abs(scores - exact[: len(scores)]).max():.0e}"
         if "ceiling" in row:
-            line += f", {row['flops_per_second'] / 1e9:.0f} GFLOP/s, {row['share_of_ceiling']:.0%} of {row['ceiling'] / 1e9:.0f}"
+            line += f", {row['flops_per_second'] / 1e9:.0f} GFLOP/s"
+            line += f", {row['share_of_ceiling']:.0%} of {row['ceiling'] / 1e9:.0f}"
         print(line)
 
 
