@@ -75,6 +75,7 @@ def main() -> None:
         if "ceiling" in row:
             line += f", {row['flops_per_second'] / 1e9:.0f} GFLOP/s"
             line += f", {row['share_of_ceiling']:.0%} of {row['ceiling'] / 1e9:.0f}"
+            line += f", {row['share_of_sustained']:.0%} of the mean"
         print(line)
 
 

@@ -64,7 +64,7 @@ def main() -> None:
     model, layout = checkpoint.model, Layout.named("paper", checkpoint.tokenizer)
     mesh, memory = sharding.make_mesh(jax.devices()[:1]), runtime.training_bytes()
     trainer = Trainer(run, model.config, layout, mesh, model.dtype, memory, cpu=True)
-    state, ceiling = trainer.step.start(params_of(model)), runtime.matmul_ceiling(model.dtype)
+    state, ceiling = trainer.step.start(params_of(model)), runtime.matmul_ceiling(model.dtype).best
     loop = Loop(trainer, sampler, state, None, StopRequest(), lambda *_: None, ceiling)
     episodes = [update.episodes[0] for update in updates(trainer, sampler, 0)]
     theirs = torch_step(args.model)

@@ -15,6 +15,7 @@ _COLUMNS: Mapping[str, _Column] = {
     "fusion": ("method", str),
     "attention": ("attention", str),
     "shots": ("shots", str),
+    "parameters": ("parameters", lambda count: f"{count / 1e6:,.0f} M"),
     "episodes": ("episodes", str),
     "dropout_rate": ("dropout", str),
     "setup_seconds": ("set-up s", "{:,.2f}".format),
@@ -25,6 +26,7 @@ _COLUMNS: Mapping[str, _Column] = {
     "relative_time": ("relative", "{:,.2f}".format),
     "ceiling": ("ceiling GFLOP/s", lambda rate: f"{rate / 1e9:,.0f}"),
     "share_of_ceiling": ("share", "{:.0%}".format),
+    "share_of_sustained": ("of its mean", "{:.0%}".format),
     "padding": ("padding", "{:.1%}".format),
     "peak_bytes": ("peak GB", lambda size: f"{size / 1e9:.1f}"),
     "compile_seconds": ("compile s", "{:.1f}".format),
@@ -33,7 +35,7 @@ _TITLES = {
     "speed": "Speed. Relative time includes the set-up, for {queries:,} queries.",
     "latency": "One query at a time, with 16 shots.",
     "kernels": "The encoder's attention.",
-    "training": "A meta-training update.",
+    "training": "A meta-training update, on random weights.",
 }
 
 

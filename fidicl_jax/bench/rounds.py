@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from fidicl_jax.bench.meter import measured
+from fidicl_jax.model.runtime import Ceiling
 
 Figures = dict[str, Any]
 Track = Callable[[Iterator[Any], int], Iterable[Any]]
@@ -21,7 +22,7 @@ class Trial:
 
 
 def alternate(
-    trials: Sequence[Trial], rounds: int, ceiling: Callable[[], float], track: Track
+    trials: Sequence[Trial], rounds: int, ceiling: Callable[[], Ceiling], track: Track
 ) -> list[Figures]:
     """Each trial's medians. A round before them compiles, and is not counted."""
     found: list[list[dict[str, float]]] = [[] for _ in trials]
@@ -31,8 +32,9 @@ def alternate(
             figures = trials[index].run()
         before, after = after, ceiling()
         if "flops_per_second" in figures:
-            figures["ceiling"] = max(before, after)
-            figures["share_of_ceiling"] = figures["flops_per_second"] / figures["ceiling"]
+            rate, best = figures["flops_per_second"], max(before.best, after.best)
+            figures |= {"ceiling": best, "share_of_ceiling": rate / best}
+            figures["share_of_sustained"] = 2 * rate / (before.sustained + after.sustained)
         found[index].append(
             figures | {"peak_bytes": reading.peak_bytes, "compile_seconds": reading.compile_seconds}
         )

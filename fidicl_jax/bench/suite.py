@@ -18,6 +18,7 @@ from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.model import kernels, runtime
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.runtime import Ceiling
 from fidicl_jax.model.t5 import T5
 from fidicl_jax.training.config import RunConfig
 
@@ -45,28 +46,29 @@ class Suite:
         if not all(1 <= count <= MAX_SHOTS for count in self.shots):
             raise InputError(f"--shots takes whole numbers from 1 to {MAX_SHOTS:,}")
 
-    def prediction(self, model: T5, workload: Workload, track: Track) -> Figures:
+    def prediction(self, model: T5, workload: Workload, track: Track, found: Figures) -> None:
+        """Fills in `found` part by part, so that one that fails does not lose those before it."""
         engine = Engine(model)
         usual = 48 if jax.default_backend() == "cpu" else 2048 * engine.mesh.size
         scoring = Scoring(engine, workload, self.queries or usual)
-        trials = self._speed_trials(scoring)
-        tunes = FINETUNE in self.parts and model.dtype_name != runtime.INT8
-        trials += [scoring.fine_tuning()] if tunes else []
-        rows = self._run(trials, model.dtype_name, engine.mesh, track)
-        found: Figures = {SPEED: rows}
-        if tunes:  # the tuned model is a plain T5, as fast as zero-shot
-            rows[-1]["queries_per_second"] = rows[0]["queries_per_second"]
-            rivals = [row for row in rows[1:-1] if row["shots"] == SHOTS]
-            found["break_even"] = {row["fusion"]: break_even(row, rows[-1]) for row in rivals}
+        rows = self._run(self._speed_trials(scoring), model.dtype_name, engine.mesh, track)
         for row in rows:
             row["relative_time"] = relative_time(row, rows[0], len(workload.queries))
+        found[SPEED] = rows
         if LATENCY in self.parts:
-            names = [name for name in (FID, AUTO) if name in (self.fusion or [name])]
+            names = list(self.fusion or (FID, AUTO))
             count = min(self.queries or _LATENCY_QUERIES, _LATENCY_QUERIES)
             found[LATENCY] = [scoring.latency(name, count) for name in names]
         if KERNELS in self.parts:
             found[KERNELS] = self._kernels(scoring, track)
-        return found
+        if FINETUNE in self.parts:
+            (tuned,) = self._run([scoring.fine_tuning()], model.dtype_name, engine.mesh, track)
+            # The tuned model is a plain T5, as fast as zero-shot.
+            tuned["queries_per_second"] = rows[0]["queries_per_second"]
+            tuned["relative_time"] = relative_time(tuned, rows[0], len(workload.queries))
+            rivals = [row for row in rows if row["shots"] == SHOTS]
+            found["break_even"] = {row["fusion"]: break_even(row, tuned) for row in rivals}
+            rows.append(tuned)
 
     def training(
         self,
@@ -78,7 +80,7 @@ class Suite:
         track: Track,
     ) -> list[Figures]:
         """One after another, since a device has room for one state."""
-        runs = [(run, kernels.PLAIN)]
+        runs = [(run, kernels.name_chosen())]
         names = kernels.available(jax.default_backend(), dtype)
         if KERNELS in self.parts and names[1:]:
             steady = replace(run, model=replace(run.model, dropout_rate=0))
@@ -128,6 +130,7 @@ class Suite:
         return rows
 
     def _run(self, trials: Sequence[Trial], dtype: str, mesh: Mesh, track: Track) -> list[Figures]:
-        return alternate(
-            trials, self.rounds, lambda: runtime.matmul_ceiling(dtype) * mesh.size, track
-        )
+        def ceiling() -> Ceiling:
+            return Ceiling(*(rate * mesh.size for rate in runtime.matmul_ceiling(dtype)))
+
+        return alternate(trials, self.rounds, ceiling, track)

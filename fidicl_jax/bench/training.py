@@ -14,7 +14,6 @@ from fidicl_jax.data.examples import Episode
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import runtime
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.training import cost
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.step import State
 from fidicl_jax.training.trainer import Trainer
@@ -50,7 +49,7 @@ def training_trial(
         key=lambda u: sum(e.tokens for e in u.episodes) / sum(b.rows.ids.size for b in u.batches)
     )
     update = updates[len(updates) // 2]
-    flops = cost.needed_flops(model, update.episodes)
+    flops = trainer.needed_flops(update)
     states: list[State] = []
 
     def step() -> dict[str, float]:

@@ -3,7 +3,7 @@
 import argparse
 import gc
 import platform
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from fidicl_jax.bench.suite import FORMAT_VERSION, PARTS, TRAINING, Suite
 from fidicl_jax.bench.workload import Workload
 from fidicl_jax.cli import gin_files, hardware, options, run_setup, task_setup, terminal
 from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.methods import FINETUNE
 from fidicl_jax.model import derived, runtime
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.hf_config import read_config
 from fidicl_jax.model.t5 import T5
-from fidicl_jax.paths import as_path, make_folder, remove
+from fidicl_jax.paths import as_path, make_folder
 from fidicl_jax.predict.settings import DEFAULT_MODEL, open_model
 from fidicl_jax.training.config import Episodes, Model, RunConfig
 from fidicl_jax.training.origin import Origin
@@ -66,6 +67,9 @@ def run(args: argparse.Namespace) -> None:
     data.find_methods(args.fusion or ())
     given = {field.name: getattr(args, field.name) for field in fields(Suite)}
     suite = Suite(**{name: value for name, value in given.items() if value is not None})
+    if dtype == runtime.INT8 and args.parts is None:
+        suite = replace(suite, parts=[part for part in PARTS if part not in (FINETUNE, TRAINING)])
+    runtime.check_dtype(dtype, training=bool({FINETUNE, TRAINING} & {*suite.parts}))
     training = _training_run(args, shape)
     if output := args.output and as_path(args.output):
         make_folder(output)
@@ -93,10 +97,10 @@ def run(args: argparse.Namespace) -> None:
             model = (
                 _random(shape, dtype, mesh) if args.shape else open_model(name, dtype, mesh).model
             )
-            record |= suite.prediction(model, workload, track)
+            suite.prediction(model, workload, track, record)
             del model
             gc.collect()
-        if TRAINING in suite.parts and dtype != runtime.INT8:
+        if TRAINING in suite.parts:
             trained = training.model.shape or Origin.of(training).shape
             mesh = devices.for_training(trained)
             record[TRAINING] = suite.training(training, trained, workload, mesh, float_type, track)
@@ -133,6 +137,6 @@ def _write(record: Figures, output: Path) -> None:
     if chart := display.chart(record):
         with replacing(output / CHART) as temporary:
             temporary.write_text(chart, encoding="utf-8")
-    else:
-        remove(output / CHART)
+    elif (output / CHART).exists():  # of an earlier run
+        (output / CHART).unlink()
     terminal.say(f"Wrote {output}.")

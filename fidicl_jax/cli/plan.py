@@ -45,7 +45,15 @@ def run(args: argparse.Namespace) -> None:
     if compiler != accelerator.platform == "tpu":
         warn("without the tpu extra, the CPU's compiler stands in: pip install '.[tpu]'")
     mesh = sharding.make_mesh(plan.absent_devices(accelerator, compiler), fsdp, tensor)
-    trainer = Trainer(config, shape, plan.LAYOUT, mesh, dtype, int(accelerator.chip.memory))
+    trainer = Trainer(
+        config,
+        shape,
+        plan.LAYOUT,
+        mesh,
+        dtype,
+        int(accelerator.chip.memory),
+        attention=layout.attention,
+    )
     terminal.say(f"Compiling for {accelerator.name}; a large model takes minutes.")
     found = _figures(trainer, accelerator, compiler)
     print(json.dumps(found) if args.json else "\n".join(_lines(found)))

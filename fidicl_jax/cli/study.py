@@ -15,7 +15,7 @@ from fidicl_jax.training import lock, summary
 
 _PASSED_ON = (
     *("data_dir", "store", "max_rows", "workers", "dtype"),
-    *("fsdp", "tensor", "devices", "coordinator", "processes", "process_id"),
+    *("fsdp", "tensor", "attention", "devices", "coordinator", "processes", "process_id"),
 )
 
 

@@ -132,8 +132,8 @@ class Engine:
         self._everywhere = sharding.along(self.mesh)
         self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
         self.encoded: Counter[str] = Counter()  # tokens, and the places that they took with padding
-        platform, alone = self.mesh.devices.flat[0].platform, derived.is_one_cpu(self.mesh)
-        self._running = derived.unrolled(self.model) if alone else self.model
+        platform, alone = sharding.platform(self.mesh), derived.is_one_cpu(self.mesh)
+        self.running = derived.unrolled(self.model) if alone else self.model
         # One batch's small operations leave cores idle, which a second batch can use.
         self._lanes = 2 if alone else 1
         # A CPU has no idle core to tokenise on, and processes must keep to one order of work.
@@ -150,7 +150,7 @@ class Engine:
         """Encodes every segment of every group alone."""
 
         def encode_rows(rows: Rows) -> Array:
-            return self._encode(self._running, self._split(rows))
+            return self._encode(self.running, self._split(rows))
 
         packer = Packer([segment for group in groups for segment in group])
         tokens, batches = packer.waiting_tokens, list(self.planner.encoder_batches(packer))
@@ -174,7 +174,7 @@ class Engine:
             index, shot = padded([tokens, shot_numbers(shots)], 2, width)
             with lanes.DISPATCH:
                 states = _gather(encoded.states, index)
-                memory = _project(self._running, states, shot)
+                memory = _project(self.running, states, shot)
             if arrangement.method.shot_bias:
                 (text,) = padded([text_numbers(shots, arrangement.shot_spans)], 1, width)
                 classes = np.array(arrangement.shot_classes)
@@ -203,7 +203,7 @@ class Engine:
         ) -> list[Array]:
             queries, *more = self._split((job[0].queries, *job[1:]))
             states = _gather(encoded.states, queries.tokens)
-            return self._score(self._running, memory, states, queries, *more)
+            return self._score(self.running, memory, states, queries, *more)
 
         memory_tokens = 0 if memory is None else len(memory.shot)
         batches = self.planner.decoder_batches(passes, encoded.tokens, memory_tokens)

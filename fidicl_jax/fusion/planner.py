@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh
@@ -59,7 +60,9 @@ class Planner:
         if limit := runtime.accelerator_bytes(mesh.local_devices[0]):
             return cls(config, shards, limit // 16, limit)
         batch_bytes = _CPU_TOKENS * _token_bytes(config, _LENGTH_STEP)
-        memory, tokens = psutil.virtual_memory().total, _CORE_TOKENS * runtime.cores()
+        # Several processes must plan alike, whatever cores each has.
+        cores = runtime.cores() if jax.process_count() == 1 else 2
+        memory, tokens = psutil.virtual_memory().total, _CORE_TOKENS * cores
         # Reading the weights takes as long as some 32 positions, and a dispatch as a GFLOP.
         spare = 32 + 10**9 // (2 * config.encoder_layers * config.layer_weights)
         return cls(config, shards, batch_bytes, memory, tokens, 32, spare)

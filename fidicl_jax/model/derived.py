@@ -15,7 +15,7 @@ from fidicl_jax.model.t5 import T5
 
 
 def is_one_cpu(mesh: Mesh) -> bool:
-    return mesh.size == 1 and mesh.devices.item().platform == "cpu"
+    return mesh.size == 1 and sharding.platform(mesh) == "cpu"
 
 
 def unrolled(model: T5) -> T5:

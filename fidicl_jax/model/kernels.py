@@ -74,9 +74,13 @@ def available(platform: str, dtype: DTypeLike) -> list[str]:
     return [PLAIN, *(fitting if jnp.dtype(dtype) == jnp.bfloat16 else ())]
 
 
+def name_chosen() -> str:
+    return os.environ.get(VARIABLE) or PLAIN
+
+
 def chosen(platform: str, dtype: DTypeLike, name: str | None = None) -> Kernel | None:
     """By default, the one that the environment names. None is plain attention."""
-    name = name or os.environ.get(VARIABLE) or PLAIN
+    name = name or name_chosen()
     check_name(name)
     if name not in available(platform, dtype):
         raise InputError(

@@ -1,13 +1,13 @@
 """Choices that depend on the machine: the float type, the mesh, and the cache of programs."""
 
 import os
-import time
+import timeit
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import platformdirs
 import psutil
 from jax import Array
@@ -86,18 +86,26 @@ def compiler_options(backend: str) -> dict[str, Any] | None:
     return {"xla_cpu_prefer_vector_width": 512} if backend == "cpu" else None
 
 
-def matmul_ceiling(dtype: DTypeLike, seconds: float = 0.2) -> float:
-    """FLOP/s of one device on a large square product, kept up for about so long."""
+class Ceiling(NamedTuple):
+    """FLOP/s of one device on a large square product."""
+
+    best: float
+    sustained: float  # the mean, which on a shared machine is well below the best
+
+
+def matmul_ceiling(dtype: DTypeLike, seconds: float = 0.2) -> Ceiling:
     size = 1024 if jax.default_backend() == "cpu" else 8192
-    # Chips draw less power on constants, and so run faster than they can on real numbers.
-    values = np.random.default_rng(0).standard_normal((size, size), np.float32) * 8
-    square = jax.device_put(values.astype(dtype), jax.local_devices()[0])
+    square, times = _numbers(size, jnp.dtype(dtype)), [0.0]
     _square(square).block_until_ready()
-    count, began = 0, time.perf_counter()
-    while (spent := time.perf_counter() - began) < seconds:
-        jax.block_until_ready([_square(square) for _ in range(4)])
-        count += 4
-    return count * 2 * size**3 / spent
+    while sum(times) < seconds:
+        times.append(timeit.timeit(lambda: _square(square).block_until_ready(), number=1))
+    return Ceiling(2 * size**3 / min(times[1:]), 2 * size**3 / fmean(times[1:]))
+
+
+@jax.jit(static_argnums=(0, 1))
+def _numbers(size: int, dtype: jnp.dtype) -> Shaped[Array, "size size"]:
+    """Chips draw less power on constants, and so run faster than they can on real numbers."""
+    return (8 * jax.random.normal(jax.random.key(0), (size, size))).astype(dtype)
 
 
 @jax.jit

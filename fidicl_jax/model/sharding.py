@@ -61,6 +61,10 @@ def check_divides(config: T5Config, mesh: Mesh) -> None:
             )
 
 
+def platform(mesh: Mesh | AbstractMesh) -> str:
+    return mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else jax.default_backend()
+
+
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
     """What a batch axis must be a multiple of."""
     return mesh.shape.get(DATA, 1) * mesh.shape.get(FSDP, 1)

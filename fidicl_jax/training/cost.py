@@ -14,7 +14,9 @@ from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training.batching import TOKENS_PER_NODE
 
 
-def needed_flops(config: T5Config, episodes: Iterable[LaidOut]) -> int:
+def needed_flops(
+    config: T5Config, episodes: Iterable[LaidOut], *, frozen_encoder: bool = False
+) -> int:
     """Of the matrix products, forward and backward, without padding or recomputation."""
     half_attention, total = 2 * config.d_model * config.d_heads, 0
     for episode in episodes:
@@ -24,16 +26,22 @@ def needed_flops(config: T5Config, episodes: Iterable[LaidOut]) -> int:
             len(y) * (len(y) + shots + own[query])
             for query, y in zip(episode.readers, episode.labels, strict=True)
         )
-        total += config.encoder_layers * (
-            episode.tokens * config.layer_weights + 2 * config.d_heads * pairs
+        total += (
+            (1 if frozen_encoder else 3)
+            * config.encoder_layers
+            * (episode.tokens * config.layer_weights + 2 * config.d_heads * pairs)
         )
-        total += config.decoder_layers * (
-            episode.nodes * config.layer_weights
-            + (episode.nodes + episode.tokens) * half_attention
-            + 2 * config.d_heads * read
+        total += (
+            3
+            * config.decoder_layers
+            * (
+                episode.nodes * config.layer_weights
+                + (episode.nodes + episode.tokens) * half_attention
+                + 2 * config.d_heads * read
+            )
         )
-        total += episode.nodes * config.d_model * config.vocab_size
-    return 6 * total
+        total += 3 * episode.nodes * config.d_model * config.vocab_size
+    return 2 * total
 
 
 @dataclass(frozen=True)

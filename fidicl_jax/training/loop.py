@@ -13,7 +13,7 @@ import jax
 
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.errors import InputError
-from fidicl_jax.training import cost, optimizers
+from fidicl_jax.training import optimizers
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.logs import METRICS, Logs
 from fidicl_jax.training.objectives import Metrics
@@ -121,7 +121,7 @@ class Loop:
             steps=1,
             tokens=sum(episode.tokens for episode in episodes),
             places=sum(batch.rows.ids.size for batch in update.batches),
-            flops=cost.needed_flops(self.trainer.skeleton.config, episodes),
+            flops=self.trainer.needed_flops(update),
         )
         # A sum of several means is shown as their mean, so that all runs read alike.
         loss = values.pop("loss") / round(sum(one.weight * one.nodes for one in episodes))

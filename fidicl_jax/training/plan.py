@@ -15,7 +15,6 @@ from fidicl_jax.accelerators import Accelerator
 from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.training import cost
 from fidicl_jax.training.step import device_bytes
 from fidicl_jax.training.trainer import Trainer
 
@@ -100,4 +99,4 @@ def update_cost(trainer: Trainer, *, typical: bool) -> tuple[int, int]:
     example, settings = Example(np.ones(text, np.int32), (1,) * target), trainer.run.episodes
     episode = Episode("", [example] * settings.shots, [example] * settings.queries)
     update = trainer.batcher([episode] * settings.count)
-    return cost.needed_flops(trainer.skeleton.config, update.episodes), len(update.batches)
+    return trainer.needed_flops(update), len(update.batches)

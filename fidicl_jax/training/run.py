@@ -113,7 +113,7 @@ class Run:
         self._scores |= {line["step"]: line["accuracy"] for line in lines}
         self._logs = Logs(self.workdir, start, stack) if hosts.is_first() else None
         self._write_summary(None)
-        ceiling = runtime.matmul_ceiling(dtype) * self.mesh.size
+        ceiling = runtime.matmul_ceiling(dtype).best * self.mesh.size
         self._loop = Loop(
             trainer, self.sampler, state, self._logs, self._stop, self._pause, ceiling
         )

@@ -62,9 +62,7 @@ class Step:
         everywhere = sharding.along(mesh)
         self._moments = jax.jit(descent.init, out_shardings=where.moments)
         self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=where.trainable)
-        jit = partial(
-            jax.jit, compiler_options=runtime.compiler_options(mesh.devices.flat[0].platform)
-        )
+        jit = partial(jax.jit, compiler_options=runtime.compiler_options(sharding.platform(mesh)))
         self._compiled_accumulate = jit(
             self._accumulate, donate_argnums=0, out_shardings=(where.trainable, everywhere)
         )

@@ -15,9 +15,9 @@ from fidicl_jax.model import kernels, sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training import objectives, optimizers
-from fidicl_jax.training.batching import Batcher
+from fidicl_jax.training.batching import Batcher, Update
 from fidicl_jax.training.config import RunConfig
-from fidicl_jax.training.cost import Room
+from fidicl_jax.training.cost import Room, needed_flops
 from fidicl_jax.training.params import Params, Skeleton, as_own
 from fidicl_jax.training.step import Step, device_bytes
 
@@ -49,7 +49,7 @@ class Trainer:
         if not trainable:
             raise InputError("Model.frozen leaves nothing to train")
         descent = optimizers.descent(run.optimizer, self.skeleton.axes)
-        kernel = kernels.chosen(mesh.devices.flat[0].platform, dtype, attention)
+        kernel = kernels.chosen(sharding.platform(mesh), dtype, attention)
         if kernel and run.model.dropout_rate:
             warn("fused attention has no dropout, so training keeps to plain attention")
 
@@ -79,6 +79,12 @@ class Trainer:
     def remat_for(self, tokens: int) -> Remat:
         forced = self.run.batching.remat
         return self._room.remat(tokens) if forced is None else Remat(Remat.LAYERS * forced)
+
+    def needed_flops(self, update: Update) -> int:
+        learns = any(
+            name.startswith(("encoder", "embedding")) for name in self.step.abstract.trainable
+        )
+        return needed_flops(self.skeleton.config, update.episodes, frozen_encoder=not learns)
 
     def trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         """The step's two programs, at the largest shape, from shapes alone."""

@@ -72,13 +72,12 @@ def test_rte_packs_tightly():
 def test_trials_alternate_and_the_first_round_is_not_counted():
     rates = iter([1000, 1000, 2, 10, 8, 30, 4, 20])
     trials = [Trial({"name": name}, lambda: {"flops_per_second": next(rates)}) for name in "ab"]
-    rows = alternate(trials, 3, lambda: 40, lambda items, total: items)
+    rows = alternate(trials, 3, lambda: runtime.Ceiling(40, 20), lambda items, total: items)
     assert [(row["name"], row["share_of_ceiling"]) for row in rows] == [("a", 0.1), ("b", 0.5)]
 
 
 def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    monkeypatch.setattr(runtime, "matmul_ceiling", lambda *_: 1e11)
     flags = "--shape tiny --fusion fid,auto --shots 16 --queries 2 --rounds 1 --dtype float32"
     small = ["--gin.Episodes.shots=2", "--gin.Episodes.queries=2"]
     assert (
@@ -110,6 +109,8 @@ def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
     ]
     assert len(ElementTree.parse(tmp_path / "bench.svg").findall(".//{*}circle")) == 2
     assert "Only plain attention" in capsys.readouterr().out
+    assert main(["bench", *flags.split(), "--parts", "kernels", "--output", str(tmp_path)]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,7 @@ def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
         ("--parts sped", "did you mean speed"),
         ("--shots 0", "from 1 to"),
         ("--template x", "needs --task"),
+        ("--dtype int8 --parts training", "no gradients"),
         ("--dtype float16", "overflow"),
     ],
 )

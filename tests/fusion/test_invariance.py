@@ -105,7 +105,7 @@ def test_shot_bias_can_hide_a_shot(checkpoint):
         own = core.gather(encoded.states, encoded.tokens[0][None])
         nodes = jax.tree.map(lambda x: x[None], build_tries(one.labels, 8)[0].nodes)
         return core.decode(
-            engine.model, memory, own, np.ones(own.shape[:2], bool), nodes, shot_bias
+            engine.running, memory, own, np.ones(own.shape[:2], bool), nodes, shot_bias
         )
 
     masked = hidden(SHOTS, np.array([[0, -1e9, 0]], np.float32))
