@@ -1,5 +1,8 @@
 """Measures a piece of work: its time, the time spent compiling for it, and peak memory."""
 
+import ctypes
+import gc
+import platform
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +26,13 @@ def _bytes_in_use() -> int:
     """On the first device, or by the whole process if that is a CPU."""
     stats = jax.local_devices()[0].memory_stats() or {}
     return stats.get("bytes_in_use") or psutil.Process().memory_info().rss
+
+
+def release_memory() -> None:
+    """Or what glibc kept of one trial's memory would count towards the next."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

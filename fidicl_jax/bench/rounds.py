@@ -6,7 +6,7 @@ from itertools import product
 from statistics import median
 from typing import Any
 
-from fidicl_jax.bench.meter import measured
+from fidicl_jax.bench.meter import measured, release_memory
 from fidicl_jax.model.runtime import Ceiling
 
 Figures = dict[str, Any]
@@ -28,6 +28,7 @@ def alternate(
     found: list[list[dict[str, float]]] = [[] for _ in trials]
     turns, after = product(range(rounds + 1), range(len(trials))), ceiling()
     for _, index in track(turns, (rounds + 1) * len(trials)):
+        release_memory()
         with measured() as reading:
             figures = trials[index].run()
         before, after = after, ceiling()
