@@ -44,11 +44,11 @@ def load(mirror: Path, split: str = "validation") -> Rte:
     )
 
 
-def predictor(checkpoint: Checkpoint, rte: Rte, fusion: str) -> Predictor:
+def predictor(checkpoint: Checkpoint, rte: Rte, fusion: str, layout: str = "paper") -> Predictor:
     task = Task.build([Item("", {"text": x}, y) for x, y in rte.shots], rte.choices, source="RTE")
     with warnings.catch_warnings(action="ignore"):  # that the model was not trained for fusion
         return Predictor.fit(
-            checkpoint, task, Prompt("{{ text }}"), Settings(fusion=fusion, layout="paper")
+            checkpoint, task, Prompt("{{ text }}"), Settings(fusion=fusion, layout=layout)
         )
 
 
