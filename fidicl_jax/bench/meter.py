@@ -1,7 +1,6 @@
 """Measures a piece of work: its time, the time spent compiling for it, and peak memory."""
 
 import ctypes
-import gc
 import platform
 import threading
 import time
@@ -30,7 +29,6 @@ def _bytes_in_use() -> int:
 
 def release_memory() -> None:
     """Or what glibc kept of one trial's memory would count towards the next."""
-    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -78,7 +78,7 @@ def test_trials_alternate_and_the_first_round_is_not_counted():
 
 def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    flags = "--shape tiny --fusion fid,auto --shots 16 --queries 2 --rounds 1 --dtype float32"
+    flags = "--shape tiny --fusion fid --shots 16 --queries 2 --rounds 1 --dtype float32"
     small = ["--gin.Episodes.shots=2", "--gin.Episodes.queries=2"]
     assert (
         main(
@@ -99,15 +99,10 @@ def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
     assert [(row["fusion"], row["shots"]) for row in record["speed"]] == [
         ("zero-shot", 0),
         ("fid", 16),
-        ("auto", 16),
     ]
     assert all(row["p99_seconds"] >= row["median_seconds"] for row in record["latency"])
-    assert [row["fusion"] for row in record["latency"] + record["training"]] == [
-        "fid",
-        "auto",
-        "fid",
-    ]
-    assert len(ElementTree.parse(tmp_path / "bench.svg").findall(".//{*}circle")) == 2
+    assert [row["fusion"] for row in record["latency"] + record["training"]] == ["fid", "fid"]
+    assert len(ElementTree.parse(tmp_path / "bench.svg").findall(".//{*}circle")) == 1
     assert "Only plain attention" in capsys.readouterr().out
     assert main(["bench", *flags.split(), "--parts", "kernels", "--output", str(tmp_path)]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]

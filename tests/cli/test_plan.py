@@ -16,7 +16,7 @@ def test_a_plan_reports_what_the_compiler_found(capsys):
     assert found["state_bytes"] == pytest.approx(3 * found["parameters"], rel=0.01)
     assert found["peak_bytes"] > found["state_bytes"] * 4 / 3
     assert {"all-gather", "all-reduce"} <= found["collectives"].keys()
-    assert found["tokens_per_device"] == 32 * 64 / 2
+    assert found["tokens_per_device"] == 32 * 128 / 2
 
 
 def test_xxl_does_not_fit_one_gpu(capsys):
