@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.atomic import check_writable
-from fidicl_jax.cli import gin_files, hardware, modules, options, results, terminal
+from fidicl_jax.cli import answers, gin_files, hardware, modules, options, results, terminal
 from fidicl_jax.data.tables import ReadOptions, check_output
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import AUTO, READOUT
@@ -69,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=options.positive, metavar="N", help="cut longer texts")
     add("--keep-tail", action="store_true", default=None, help="cut a text's middle, not its end")
 
+    add = parser.add_argument_group("free-text answers").add_argument
+    add("--generate", action="store_true", help="write an answer, in place of ranking choices")
+    add("--beams", type=options.positive, metavar="N", help="default: 1, which is greedy")
+    add("--max-new-tokens", type=options.positive, metavar="N", help="of an answer (default: 64)")
+
     add = parser.add_argument_group("reading").add_argument
     add("--text-column", metavar="NAME", help="default: text or input")
     add("--label-column", metavar="NAME", help="default: label or target")
@@ -96,6 +101,7 @@ def run(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None:  # argparse's `type` would hide an error's message
             setattr(args, name, as_path(getattr(args, name)))
     # All that can be checked without the model comes first, as loading it is slow.
+    search = answers.search_of(args)
     _check_flags(args)
     modules.load(args.module)
     settings = _settings(args)
@@ -143,6 +149,8 @@ def run(args: argparse.Namespace) -> None:
     mesh = hardware.Hardware(
         fsdp=args.fsdp, tensor=args.tensor, attention=args.attention
     ).for_inference()
+    if search and queries:
+        return answers.run(args, settings, search, reader, shots, queries, mesh)
     if saved:
         predictor = saved.restore(open_model(args.model or saved.model, args.dtype or "auto", mesh))
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")

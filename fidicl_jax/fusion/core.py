@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from fidicl_jax.model import attention, kernels
 from fidicl_jax.model.attention import Heads, KeysValues
 from fidicl_jax.model.dropout import NO_DROPOUT, Dropout
-from fidicl_jax.model.t5 import T5, Attention, Layer, Remat, States
+from fidicl_jax.model.t5 import T5, Attention, Layer, Mix, Remat, States
 
 # The planner fills these types with NumPy arrays, and compiled functions see JAX's. Static
 # checkers can follow only one of the two.
@@ -62,18 +62,24 @@ def encode(
     *,
     remat: Remat = Remat.NOTHING,
     kernel: kernels.Kernel | None = None,
+    mix: Float[Array, "rows length layers experts"] | None = None,
+    added: Float[Array, "rows length embed"] | None = None,
 ) -> Float[Array, "rows length embed"]:
-    """A `kernel` serves where there is no dropout, and the rows are not too long for it."""
+    """A `kernel` serves where there is no dropout, and the rows are not too long for it.
+
+    `added` goes on top of the tokens' embeddings.
+    """
+    embedded = model.embed(rows.ids) + (0 if added is None else added)
     length = rows.ids.shape[1]
     columns = jnp.arange(length)
-    if kernel and dropout.tokens is None and length <= kernels.LONGEST_ROW:
-        return _encode_through(kernel, model, rows, remat=remat)
+    if kernel and dropout.tokens is None and mix is None and length <= kernels.LONGEST_ROW:
+        return _encode_through(kernel, model, embedded, rows.segment, remat=remat)
     # One block's bias is built once, outside the layers. A longer row's would not fit.
     whole = attention.block_size(length, length) == length
     shared = model.encoder.position_bias(columns, columns) if whole else None
 
     def encode_row(
-        ids: Int[Array, " length"], segment: Int[Array, " length"], dropout: Dropout
+        x: States, segment: Int[Array, " length"], dropout: Dropout, mix: Mix | None
     ) -> States:
         def bias(block: Int[Array, " block"]) -> Float[Array, "heads block length"]:
             position = model.encoder.position_bias(block, columns) if shared is None else shared
@@ -82,26 +88,31 @@ def encode(
         def layer_fn(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
             return layer(x, dropout, partial(layer.self_attention.among, bias=bias))
 
-        return model.encoder(layer_fn, model.embed(ids), dropout, remat=remat)
+        return model.encoder(layer_fn, x, dropout, remat=remat, mix=mix)
 
-    return jax.vmap(encode_row)(*rows, dropout)
+    return jax.vmap(encode_row)(embedded, rows.segment, dropout, mix)
 
 
 def _encode_through(
-    kernel: kernels.Kernel, model: T5, rows: Rows, *, remat: Remat
+    kernel: kernels.Kernel,
+    model: T5,
+    embedded: Float[Array, "rows length embed"],
+    segment: Int[Array, "rows length"],
+    *,
+    remat: Remat,
 ) -> Float[Array, "rows length embed"]:
-    columns = jnp.arange(rows.ids.shape[1])
+    columns = jnp.arange(segment.shape[1])
     position = model.encoder.position_bias(columns, columns)
 
     def by_rows(*parts: Heads) -> Heads:
-        q, k, v = (part.reshape(*rows.ids.shape, *part.shape[1:]) for part in parts)
-        return kernel(q, k, v, position, rows.segment).reshape(parts[0].shape)
+        q, k, v = (part.reshape(*segment.shape, *part.shape[1:]) for part in parts)
+        return kernel(q, k, v, position, segment).reshape(parts[0].shape)
 
     def layer_fn(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
         return layer(x, dropout, lambda normed, _: layer.self_attention.through(by_rows, normed))
 
-    states = model.encoder(layer_fn, model.embed(rows.ids.reshape(-1)), NO_DROPOUT, remat=remat)
-    return states.reshape(*rows.ids.shape, -1)
+    states = model.encoder(layer_fn, embedded.reshape(segment.size, -1), NO_DROPOUT, remat=remat)
+    return states.reshape(embedded.shape)
 
 
 def gather(
@@ -135,6 +146,28 @@ def project(
     return Memory(model.decoder.map(lambda layer: layer.cross_attention.keys_values(states)), shot)
 
 
+def token_bias(
+    shot: Int[AnyArray, " tokens"], shot_bias: Float[Array, " shots"] | None
+) -> Float[Array, "1 1 tokens"]:
+    """What the decoder adds to its attention logits on a memory's tokens."""
+    lift = 0.0 if shot_bias is None else shot_bias[shot]
+    return jnp.where(shot == NONE, attention.MASKED, lift)[None, None]
+
+
+def span_means(
+    states: Float[Array, "queries tokens embed"], spans: Int[AnyArray, "queries 2"]
+) -> Float[Array, "queries embed"]:
+    column = jnp.arange(states.shape[1])
+    return masked_means(states, (spans[:, :1] <= column) & (column < spans[:, 1:]))
+
+
+def masked_means(
+    states: Float[Array, "queries tokens embed"], within: Bool[AnyArray, "queries tokens"]
+) -> Float[Array, "queries embed"]:
+    total = (states.astype(jnp.float32) * within[..., None]).sum(1)
+    return total / jnp.maximum(within.sum(1, keepdims=True), 1)
+
+
 def decode(
     model: T5,
     memory: Memory | None,
@@ -151,8 +184,7 @@ def decode(
     def decode_query(own: States, real: Array, nodes: Nodes, shot_bias: Array | None) -> States:
         own_bias = attention.mask(real)[None, None]
         if memory is not None:
-            lift = 0.0 if shot_bias is None else shot_bias[memory.shot]
-            memory_bias = jnp.where(memory.shot == NONE, attention.MASKED, lift)[None, None]
+            memory_bias = token_bias(memory.shot, shot_bias)
 
         def cross(block: Attention, cached: KeysValues | None, x: States, _: Dropout) -> States:
             sources = [block.source(own, lambda _: own_bias, readers=len(x))]
@@ -174,6 +206,7 @@ def decode_nodes(
     *,
     remat: Remat = Remat.NOTHING,
     least_block: int = 1,
+    mix: Mix | None = None,
 ) -> Float[Array, "nodes embed"]:
     """Decodes one or more tries, laid end to end. `cross` gets its layer's part of `per_layer`."""
     depth, ancestors = nodes.depth, _ancestors(nodes.parent)
@@ -185,7 +218,7 @@ def decode_nodes(
         own = partial(layer.self_attention.among, bias=bias, least_block=least_block)
         return layer(x, dropout, own, partial(cross, layer.cross_attention, extra))
 
-    return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer, remat=remat)
+    return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer, remat=remat, mix=mix)
 
 
 def target_log_probs(

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import Partial
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from fidicl_jax.data.examples import Ids
 from fidicl_jax.errors import InputError
@@ -61,13 +61,6 @@ def _store(pool: Array, states: Array, start: int, where: NamedSharding) -> Arra
     )
 
 
-def _mean(
-    states: Float[Array, "queries tokens embed"], within: Bool[Array, "queries tokens"]
-) -> Float[Array, "queries embed"]:
-    total = (states.astype(jnp.float32) * within[..., None]).sum(1)
-    return total / jnp.maximum(within.sum(1, keepdims=True), 1)
-
-
 def _score(
     model: T5,
     memory: Memory | None,
@@ -77,15 +70,17 @@ def _score(
     watch: _Watch | None,
     where: NamedSharding,
 ) -> list[Array]:
-    column = jnp.arange(states.shape[1])
-    mean = _mean(states, (spans[:, :1] <= column) & (column < spans[:, 1:]))
+    mean = core.span_means(states, spans)
     bias = core.shot_biases(memory.lift, mean) if memory and memory.lift else None
     hidden = core.decode(model, memory, states, queries.tokens != NONE, queries.nodes, bias)
     outputs = [core.target_log_probs(model, hidden, queries.targets), mean]
     if watch:
         words = jax.vmap(model.embed)(watch.words)
         words *= jax.lax.rsqrt(jnp.square(words).mean(-1, keepdims=True) + 1e-6)
-        outputs += [_mean(words, watch.words != NONE), jax.vmap(core.gather)(hidden, watch.nodes)]
+        outputs += [
+            core.masked_means(words, watch.words != NONE),
+            jax.vmap(core.gather)(hidden, watch.nodes),
+        ]
     return jax.lax.with_sharding_constraint(outputs, where)
 
 
@@ -106,7 +101,9 @@ def _wanted(
 
 
 @cache
-def _compiled(function: Callable[..., Any], static: str, platform: str) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], static: str | tuple[str, ...], platform: str
+) -> Callable[..., Any]:
     """Encoding, gathering and decoding compile apart, so that their shapes do not multiply."""
     options = runtime.compiler_options(platform)
     return jax.jit(function, static_argnames=static, compiler_options=options)
@@ -135,12 +132,12 @@ class Engine:
         platform, alone = sharding.platform(self.mesh), derived.is_one_cpu(self.mesh)
         self.running = derived.unrolled(self.model) if alone else self.model
         # One batch's small operations leave cores idle, which a second batch can use.
-        self._lanes = 2 if alone else 1
+        self.lanes = 2 if alone else 1
         # A CPU has no idle core to tokenise on, and processes must keep to one order of work.
         self.reads_ahead = platform != "cpu" and jax.process_count() == 1
         kernel = kernels.chosen(platform, model.dtype, attention)
-        self._encode = partial(_compiled(core.encode, "kernel", platform), kernel=kernel)
-        self._score = partial(_compiled(_score, "where", platform), where=self._everywhere)
+        self._encode = partial(compiled(core.encode, "kernel", platform), kernel=kernel)
+        self._score = partial(compiled(_score, "where", platform), where=self._everywhere)
 
     def map(self, work: Callable[[T], R], windows: Iterable[T]) -> Iterator[R]:
         """While an accelerator works on one window, the caller tokenises the next."""
@@ -150,7 +147,7 @@ class Engine:
         """Encodes every segment of every group alone."""
 
         def encode_rows(rows: Rows) -> Array:
-            return self._encode(self.running, self._split(rows))
+            return self._encode(self.running, self.split(rows))
 
         packer = Packer([segment for group in groups for segment in group])
         tokens, batches = packer.waiting_tokens, list(self.planner.encoder_batches(packer))
@@ -158,7 +155,7 @@ class Engine:
         shape = (self.planner.pool_tokens(packer.packed_tokens), self.model.config.d_model)
         with lanes.DISPATCH:
             pool, start = jnp.zeros(shape, self.model.dtype, device=self._everywhere), 0
-            for rows, states in lanes.run(encode_rows, batches, self._lanes):
+            for rows, states in lanes.run(encode_rows, batches, self.lanes):
                 pool = _store(pool, states, start, self._everywhere)
                 start += rows.ids.size
         return Encoded(pool, packer.tokens(groups))
@@ -201,14 +198,14 @@ class Engine:
         def score(
             job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Watch | None],
         ) -> list[Array]:
-            queries, *more = self._split((job[0].queries, *job[1:]))
+            queries, *more = self.split((job[0].queries, *job[1:]))
             states = _gather(encoded.states, queries.tokens)
             return self._score(self.running, memory, states, queries, *more)
 
         memory_tokens = 0 if memory is None else len(memory.shot)
         batches = self.planner.decoder_batches(passes, encoded.tokens, memory_tokens)
         jobs = ((batch, *_wanted(batch, passes)) for batch in batches)
-        for (batch, _, watch), outputs in lanes.run(score, jobs, self._lanes):
+        for (batch, _, watch), outputs in lanes.run(score, jobs, self.lanes):
             log_probs, text, *rest = jax.device_get(outputs)
             if not np.isfinite(log_probs[: len(batch.passes)]).all():
                 raise InputError("the model gave scores that are not finite; check its weights")
@@ -221,7 +218,7 @@ class Engine:
                     outcome.word_state[:], outcome.states[here] = rest[0][row], rest[1][row, here]
         return outcomes
 
-    def _split(self, arrays: Any) -> Any:
+    def split(self, arrays: Any) -> Any:
         return jax.tree.map(
             partial(sharding.upload, where=sharding.along(self.mesh, "batch")), arrays
         )

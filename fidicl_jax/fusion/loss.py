@@ -43,13 +43,19 @@ def batch_log_probs(
     remat: Remat = Remat.NOTHING,
     lift: Lift | None = None,
     kernel: Kernel | None = None,
+    smoothing: float = 0.0,
+    mixes: tuple[Array | None, Array | None] = (None, None),
 ) -> Float[Array, " nodes"]:
-    """Of each node's target. With a `key`, under the model's dropout."""
+    """Of each node's target. With a `key`, under the model's dropout.
+
+    `smoothing` is the share of a target that is spread over the vocabulary. `mixes` are the
+    experts' shares, for each token and for each node.
+    """
     on_tokens, on_nodes = (
         Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
         for numbers in (batch.token_number, batch.node_number)
     )
-    encoded = core.encode(model, batch.rows, on_tokens, remat=remat, kernel=kernel)
+    encoded = core.encode(model, batch.rows, on_tokens, remat=remat, kernel=kernel, mix=mixes[0])
     states = sharding.constrain(encoded.reshape(-1, encoded.shape[-1]), "batch")
     groups, node_groups = batch.token_group.reshape(-1), sharding.constrain(batch.node_groups)
 
@@ -77,10 +83,12 @@ def batch_log_probs(
     # Among themselves, nodes attend where they lie, so each device has a block of its own.
     block = NODE_BLOCK * sharding.batch_shards(jax.typeof(states).sharding.mesh)
     hidden = core.decode_nodes(
-        model, batch.nodes, cross, None, on_nodes, remat=remat, least_block=block
+        model, batch.nodes, cross, None, on_nodes, remat=remat, least_block=block, mix=mixes[1]
     )
     logits = sharding.constrain(model.logits(hidden), "batch", "vocab")
     gold = jnp.where(jnp.arange(logits.shape[1]) == batch.targets[:, None], logits, 0).sum(1)
+    if smoothing:
+        gold += smoothing * (logits.mean(1) - gold)
     return gold - jax.nn.logsumexp(logits, 1)
 
 

@@ -142,6 +142,28 @@ class Planner:
             width = self._width(max(map(len, own)))
             yield DecoderBatch(stack_queries(own, tries, count, width, nodes), indices, tries)
 
+    def generation_batches(
+        self, widths: Sequence[int], passes: int, memories: int, beams: int, length: int
+    ) -> Iterator[tuple[list[int], int, int]]:
+        """Queries by their index, with the count and the width that they are padded to."""
+        config = self.config
+        waiting = sorted(range(len(widths)), key=lambda index: -widths[index])
+        cached = 8 * config.decoder_layers * config.d_heads  # bytes for a token
+        while waiting:
+            width = self._width(widths[waiting[0]])
+            growing = memories * beams * (2 * length * cached + 16 * config.vocab_size)
+            row_bytes = passes * (width * cached + growing)
+            if row_bytes > self.device_bytes // 4:
+                raise InputError(
+                    f"generating for one query would need {row_bytes / 1e9:.1f} GB; "
+                    "use fewer shots, beams or tokens"
+                )
+            # Every step reads all the weights, so batches are larger than in scoring.
+            most = 4 * self.batch_bytes // row_bytes
+            count = self._count(most, len(waiting), self.spare // (passes * memories * beams))
+            yield waiting[:count], count, width
+            del waiting[:count]
+
     def _encoder_shape(self, packer: Packer, spare: int) -> tuple[int, int]:
         """The usual one, unless it wastes much: each new shape has to be compiled."""
         config, longest = self.config, packer.longest

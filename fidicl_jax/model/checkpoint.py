@@ -39,7 +39,7 @@ class Checkpoint:
     tokenizer: Tokenizer
     record: Record
     fingerprint: str
-    method_params: Mapping[str, np.ndarray] = field(default_factory=dict)  # of `record.fusion`
+    method_params: Mapping[str, np.ndarray] = field(default_factory=dict)  # of its method or system
 
 
 def load_checkpoint(
@@ -66,7 +66,7 @@ def load_checkpoint(
     sharding.check_divides(model.config, mesh)
     sample = weights.fill(model, tensors, dtype, mesh)
     digest = hashlib.sha256(f"{model.config}{tokenizer.fingerprint}".encode() + sample)
-    own = read_params(files) if record.fusion else {}
+    own = read_params(files) if record.fusion or record.system else {}
     for value in own.values():
         digest.update(value.tobytes())
     return Checkpoint(files.name, model, tokenizer, record, digest.hexdigest()[:16], own)

@@ -29,6 +29,8 @@ States = Float[Array, "positions embed"]
 NewParam = Callable[..., nnx.Param]
 # A layer's self-attention or cross-attention, from its normed input.
 Attend = Callable[[States, Dropout], States]
+# Where each layer is several experts: their shares in each position's result.
+Mix = Float[Array, "#positions layers experts"]
 
 
 class Remat(IntEnum):
@@ -161,6 +163,7 @@ class Stack(nnx.Module):
         self.layers: Any = Layer(config, partial(new, layers=depth), decoder=decoder)
         self.position_table = new(config.d_model**-0.5, "buckets", "head_count")
         self.final_norm = Norm(config, new)
+        self.mix: Any = None  # a parameter, if all positions mix the experts alike
 
     def __call__(
         self,
@@ -170,25 +173,52 @@ class Stack(nnx.Module):
         per_layer: Any = None,
         *,
         remat: Remat = Remat.NOTHING,
+        mix: Mix | None = None,
     ) -> States:
-        """`per_layer` is what `map` gives."""
+        def alone(*inputs: Any) -> tuple[States, None]:
+            return layer_fn(*inputs), None
 
-        def step(x: States, inputs: tuple[Layer, Array | int, Any]) -> tuple[States, None]:
+        return self.scan(alone, x, dropout, per_layer, remat=remat, mix=mix)[0]
+
+    def scan(
+        self,
+        layer_fn: Callable[[Layer, States, Dropout, Any], tuple[States, Any]],
+        x: States,
+        dropout: Dropout,
+        per_layer: Any = None,
+        *,
+        remat: Remat = Remat.NOTHING,
+        mix: Mix | None = None,
+    ) -> tuple[States, Any]:
+        """`per_layer`, and the layers' second results, are arranged as those of `map`."""
+        shares = mix if self.mix is None else self.mix[...][None]
+
+        def step(x: States, inputs: tuple[Layer, Array | int, Any]) -> tuple[States, Any]:
             layer, number, extra = inputs
-            return layer_fn(sharding.gathered(layer), x, dropout.at(number), extra), None
+
+            def apply(layer: Layer, extra: Any) -> tuple[States, Any]:
+                return layer_fn(sharding.gathered(layer), x, dropout.at(number), extra)
+
+            if shares is None:
+                return apply(layer, extra)
+            each, kept = jax.vmap(apply)(layer, extra)
+            return (each * shares[:, number].T[..., None]).sum(0), kept
 
         run, x = step, dropout.at(-1)(x)
         if remat:
-            kept = jax.checkpoint_policies.save_only_these_names(*[_DENSE] * (remat < Remat.LAYERS))
-            run = jax.checkpoint(step, prevent_cse=False, policy=kept)
+            names = jax.checkpoint_policies.save_only_these_names(
+                *[_DENSE] * (remat < Remat.LAYERS)
+            )
+            run = jax.checkpoint(step, prevent_cse=False, policy=names)
         if self.is_unrolled:
-            traced_once = jax.jit(run)
+            traced_once, results = jax.jit(run), []
             for number, layer in enumerate(self.layers):
-                x, _ = traced_once(x, (layer, number, per_layer and per_layer[number]))
+                x, result = traced_once(x, (layer, number, per_layer and per_layer[number]))
+                results.append(result)
         else:  # so that compile time does not grow with depth
             depth = self.layers.feed_forward.norm.scale.shape[0]
-            x, _ = jax.lax.scan(run, x, (self.layers, jnp.arange(depth), per_layer))
-        return dropout.at(-2)(sharding.gathered(self.final_norm)(x))
+            x, results = jax.lax.scan(run, x, (self.layers, jnp.arange(depth), per_layer))
+        return dropout.at(-2)(sharding.gathered(self.final_norm)(x)), results
 
     @property
     def is_unrolled(self) -> bool:
@@ -201,9 +231,16 @@ class Stack(nnx.Module):
 
     def map(self, function: Callable[[Layer], Any]) -> Any:
         """Each layer's result: stacked, or in a list, as the layers are."""
+        function = function if self.mix is None else jax.vmap(function)
         if self.is_unrolled:
             return list(map(jax.jit(function), self.layers))
         return jax.lax.map(function, self.layers)
+
+    def zip(self, *parts: Any) -> Any:
+        """Results of `map`, or None, as one that has a tuple for each layer."""
+        if not self.is_unrolled:
+            return parts
+        return [tuple(part and part[n] for part in parts) for n in range(len(self.layers))]
 
     def position_bias(
         self, queries: Int[Array, " positions"], keys: Int[Array, " keys"]
@@ -225,7 +262,8 @@ class Stack(nnx.Module):
 class T5(nnx.Module):
     """A pytree: pass it through `jax.jit` and `jax.grad`. Each `Param.axes` has logical names."""
 
-    def __init__(self, config: T5Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: T5Config, rngs: nnx.Rngs, experts: int = 0) -> None:
+        """With `experts`, each layer has so many copies, on an axis after the layers'."""
         sizes = {
             "vocab": config.vocab_size,
             "embed": config.d_model,
@@ -237,6 +275,8 @@ class T5(nnx.Module):
 
         def new(spread: float | None, *axes: str, layers: int = 0) -> nnx.Param:
             shape = tuple(sizes[axis] for axis in axes)
+            if layers and experts:
+                axes, shape = ("expert", *axes), (experts, *shape)
             if layers:
                 axes, shape = ("layer", *axes), (layers, *shape)
             if spread is None:
@@ -260,7 +300,7 @@ class T5(nnx.Module):
         rounded = isinstance(self.encoder.some_layer.feed_forward.wi, Int8Matrix)
         return "int8" if rounded else self.dtype.name
 
-    def embed(self, ids: Int[Array, " positions"]) -> States:
+    def embed(self, ids: Int[Array, "*positions"]) -> Float[Array, "*positions embed"]:
         return sharding.gathered(self.embedding)[...][ids].astype(jnp.float32)
 
     def logits(self, hidden: States) -> Float[Array, "positions vocab"]:

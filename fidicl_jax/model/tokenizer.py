@@ -84,6 +84,9 @@ class Tokenizer:
                 run.append(index)
         return " ".join(filter(None, [*parts, self._processor.decode(run)]))
 
+    def starts_word(self, index: int) -> bool:
+        return self._processor.id_to_piece(int(index)).startswith("▁")
+
     def unknown_share(self, text: str) -> float:
         """The share of characters, spaces aside, that become `<unk>`."""
         # An unknown piece comes back as the characters it stands for.

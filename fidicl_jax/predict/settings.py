@@ -24,9 +24,15 @@ DEFAULT_MODEL = "google/flan-t5-base"
 UNIFORM = "uniform"
 
 
-def open_model(name: str, dtype: str = "auto", mesh: Mesh | None = None) -> Checkpoint:
+def open_model(
+    name: str, dtype: str = "auto", mesh: Mesh | None = None, *, whole: bool = False
+) -> Checkpoint:
+    """`whole` says that the caller will use any experts or heads."""
     runtime.keep_compiled_programs()
     loaded = load_checkpoint(name, dtype=runtime.resolve_dtype(dtype), mesh=mesh)
+    if loaded.record.system and not whole:
+        kind = loaded.record.system.get("name")
+        warn(f"{loaded.name} is used as a plain T5, without its {kind}; see fidicl {kind} --help")
     return (
         replace(loaded, model=derived.quantized(loaded.model)) if dtype == runtime.INT8 else loaded
     )

@@ -35,7 +35,9 @@ def test_t5_layout(tiny_folder, method):
     check(tiny_folder, method, layout="t5")
 
 
-@pytest.mark.parametrize("method", PAPERS)
+@pytest.mark.parametrize(
+    "method", [*PAPERS[:4], *(pytest.param(name, marks=pytest.mark.slow) for name in PAPERS[4:])]
+)
 def test_flan_t5_small(method):
     check("google/flan-t5-small", method)
 

@@ -40,7 +40,7 @@ def test_the_file_outranks_the_name(tmp_path):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ({"format_version": 2, "new": 1}, "needs a newer fidicl-jax"),
+        ({"format_version": 3, "new": 1}, "needs a newer fidicl-jax"),
         ({"format_version": None}, "format_version must be 1"),
         ({"layuot": "t5"}, "did you mean layout"),
         ({"layout": "gpt"}, "unknown layout"),

@@ -43,26 +43,32 @@ def write_predictions(
 
     If `explained`, it also takes the explanation.
     """
-    check_output(path)
     added = _ADDED | ({"prediction": pa.list_(pa.string())} if multi_label else {})
     added |= {"explanation": pa.string()} if explained else {}
-    names = unique_names(table.columns, reserved=added)
-    for old, new in zip(table.columns, names, strict=True):
-        if old != new:
-            warn(f"{table.path}: its column {quote(old)} is written as {quote(new)}")
 
     def write(
         row: Row, prediction: Any, scores: Numbers, probabilities: Numbers, *more: Any
     ) -> None:
-        own = [row.values[name] for name in table.columns]
-        write_cells([*own, prediction, _floats(scores), _floats(probabilities), *more])
+        write_row(row, prediction, _floats(scores), _floats(probabilities), *more)
 
+    with write_beside(path, table, added) as write_row:
+        yield write
+
+
+@contextmanager
+def write_beside(path: Path, table: Table, added: _Added) -> Iterator[Callable[..., object]]:
+    """Give `write(row, *cells)`, with a cell for each column that is added."""
+    check_output(path)
+    names = unique_names(table.columns, reserved=added)
+    for old, new in zip(table.columns, names, strict=True):
+        if old != new:
+            warn(f"{table.path}: its column {quote(old)} is written as {quote(new)}")
     writer = _WRITERS[path.suffix.lower()]
     with (
         replacing(path) as temporary,
         writer(temporary, [*names, *added], table, added) as write_cells,
     ):
-        yield write
+        yield lambda row, *cells: write_cells([*map(row.values.get, table.columns), *cells])
 
 
 def _floats(numbers: Numbers) -> Numbers:
