@@ -43,11 +43,9 @@ def training_trial(
         trainer.batcher([episode() for _ in range(settings.count)]) for _ in range(_PADDING_UPDATES)
     ]
     tokens = sum(one.tokens for update in updates for one in update.episodes)
-    places = sum(batch.rows.ids.size for update in updates for batch in update.batches)
+    places = sum(update.places for update in updates)
     # The update whose padding is the median, so that neither luck decides the share.
-    updates.sort(
-        key=lambda u: sum(e.tokens for e in u.episodes) / sum(b.rows.ids.size for b in u.batches)
-    )
+    updates.sort(key=lambda u: sum(e.tokens for e in u.episodes) / u.places)
     update = updates[len(updates) // 2]
     flops = trainer.needed_flops(update)
     states: list[State] = []

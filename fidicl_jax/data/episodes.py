@@ -1,6 +1,5 @@
 """Draws episodes from a token store, each a pure function of (seed, step, slot)."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from fidicl_jax.data.examples import Answer, Episode, Example
+from fidicl_jax.data.few_shot import FewShot, are_letters, samples
 from fidicl_jax.data.perturbations import arbitrary_words, rename_classes, symbol_tune
 from fidicl_jax.data.store import Store, StoredTask, key_of
 from fidicl_jax.data.token_file import TokenFile
@@ -45,6 +45,7 @@ class Sampler:
 
     `rates` weighs a mixture's tasks: one of RATES, or a rate for each task. A share of the
     episodes, `symbol_tuning`, holds two to `classes` classes of a classification task, renamed.
+    With `few_shot`, episodes keep to a few small samples of each task.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Sampler:
         exclude: Collection[str] = (),
         symbol_tuning: float = 0.0,
         classes: int = 4,
+        few_shot: FewShot | None = None,
     ) -> None:
         self.store, self.shots, self.queries, self.seed = store, shots, queries, seed
         mixtures = {mixture: 1.0} if isinstance(mixture, str) else mixture
@@ -82,14 +84,26 @@ class Sampler:
                 if chance:
                     self.tasks.append(task)
                     self.chances.append(float(chance))
-        self._edges = np.cumsum(self.chances)
         # Opening every file now finds a damaged or short one before the run, not hours into it.
-        self._files = [store.open(task, "train") for task in self.tasks]
-        if short := [
-            task.name
-            for task, file in zip(self.tasks, self._files, strict=True)
-            if len(list(islice(distinct(file), shots + queries))) < shots + queries
-        ]:
+        self._splits = [task.few_shot_split if few_shot else "train" for task in self.tasks]
+        self._files = list(map(store.open, self.tasks, self._splits))
+        self._few_shot, self._samples = few_shot, []
+        if few_shot:
+            for task, file in zip(self.tasks, self._files, strict=True):
+                self._samples.append(samples(task.name, file, store.tokenizer, few_shot.seeds))
+            if few_shot.by_rows:
+                sizes = [sum(len(one.pooled) for one in of_task) for of_task in self._samples]
+                self.chances = _shares(
+                    np.multiply(self.chances, sizes).tolist(), "the tasks"
+                ).tolist()
+        self._edges = np.cumsum(self.chances)
+        if not few_shot and (
+            short := [
+                task.name
+                for task, file in zip(self.tasks, self._files, strict=True)
+                if len(list(islice(distinct(file), shots + queries))) < shots + queries
+            ]
+        ):
             raise self._too_few(short)
         self._symbol_tuning, self._classes = symbol_tuning, classes
         if symbol_tuning:
@@ -104,8 +118,8 @@ class Sampler:
     @property
     def fingerprint(self) -> str:
         """Of all in the store that decides the episodes."""
-        pairs = zip(self.tasks, self.chances, strict=True)
-        return key_of([[t.splits["train"].sha256, t.symbols, f"{p:.9g}"] for t, p in pairs])
+        drawn = zip(self.tasks, self._splits, self.chances, strict=True)
+        return key_of([[t.splits[split].sha256, t.symbols, f"{p:.9g}"] for t, split, p in drawn])
 
     def episode(self, step: int, slot: int = 0) -> Episode:
         rng = np.random.default_rng([self.seed, step, slot])
@@ -113,6 +127,10 @@ class Sampler:
             return self._renamed(rng)
         index = int(self._edges.searchsorted(rng.random() * self._edges[-1], "right"))
         task, file, count = self.tasks[index], self._files[index], self.shots + self.queries
+        if self._few_shot:
+            sample = self._samples[index][rng.integers(len(self._few_shot.seeds))]
+            halves = self._few_shot.draw(sample, self.shots, self.queries, rng)
+            return Episode(task.name, *([file[row] for row in rows] for rows in halves))
         order = (
             self._half_one_label(file, rng) if task.symbols else _shuffled(len(file), count, rng)
         )
@@ -138,7 +156,7 @@ class Sampler:
     def _has_classes(self, file: TokenFile) -> bool:
         """Not multiple choice, whose options change from row to row or stand behind letters."""
         (choices, *others) = {file[row].choices for row in range(0, len(file), 1 + len(file) // 64)}
-        lettered = all(re.fullmatch("[A-Z]", self.store.tokenizer.decode(one)) for one in choices)
+        lettered = are_letters(choices, self.store.tokenizer)
         return not (others or lettered) and len(np.unique(file.gold[file.gold >= 0])) > 1
 
     def _mixed(

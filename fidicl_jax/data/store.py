@@ -57,6 +57,11 @@ class StoredTask:
     support_sets: SupportSets | None = None
     symbols: bool = False
 
+    @property
+    def few_shot_split(self) -> str:
+        """Of a held-out task's training rows, only the published shots are stored."""
+        return "support" if "support" in self.splits and "train" not in self.splits else "train"
+
 
 @dataclass(frozen=True)
 class Manifest:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion.batch import Batch, LaidOut, Shape, Texts, build_batch, lay_out
+from fidicl_jax.fusion.batch import LaidOut, Shape, Texts, build_batch, lay_out
+from fidicl_jax.fusion.core import Rows
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.packing import rows_needed
 from fidicl_jax.fusion.planner import MAX_SEQUENCE
@@ -22,7 +24,14 @@ TOKENS_PER_NODE = 16  # in a full micro-batch; P3's inputs are longer still, on 
 
 class Update(NamedTuple):
     episodes: list[LaidOut]
-    batches: list[Batch]
+    batches: list[Any]  # each a `Batch`, unless a recipe has its own kind
+    weight: float  # of the loss, which is shown divided by it
+
+    @property
+    def places(self) -> int:
+        """In the encoder's rows."""
+        leaves = jax.tree.leaves(self.batches, lambda node: isinstance(node, Rows))
+        return sum(rows.ids.size for rows in leaves if isinstance(rows, Rows))
 
 
 def _round_up(size: float, step: int) -> int:
@@ -81,7 +90,16 @@ class Batcher:
                 roomy.append(episode)
             else:
                 groups.append([episode])
-        return Update(laid, [build_batch(group, self._shape(group)) for group in groups])
+        batches = [build_batch(group, self._shape(group)) for group in groups]
+        return Update(laid, batches, round(sum(one.weight * one.nodes for one in laid)))
+
+    def alike(self, episodes: Sequence[Episode]) -> Update:
+        """A batch for each episode, all of one shape."""
+        laid = lay_out(episodes, self._settings.method, self._layout, 1)
+        shapes = [self._shape([one]) for one in laid]
+        rows, length, nodes = np.max([shape[:3] for shape in shapes], 0).tolist()
+        shape = Shape(rows, length, nodes, self._texts)
+        return Update(laid, [build_batch([one], shape) for one in laid], len(laid))
 
     @property
     def _lengths(self) -> list[int]:

@@ -141,6 +141,11 @@ class Training:
             raise InputError("Training.profile is a first and a last step, such as [10, 12]")
 
 
+def named(part: Any) -> dict[str, Any]:
+    """A dataclass's fields, by their gin names."""
+    return {f"{type(part).__name__}.{name}": value for name, value in asdict(part).items()}
+
+
 @dataclass(frozen=True)
 class RunConfig:
     model: Model
@@ -152,11 +157,7 @@ class RunConfig:
 
     def settings(self) -> dict[str, Any]:
         """By their gin names."""
-        return {
-            f"{type(part).__name__}.{name}": value
-            for part in vars(self).values()
-            for name, value in asdict(part).items()
-        }
+        return {name: one for part in vars(self).values() for name, one in named(part).items()}
 
     def meaning(self) -> dict[str, Any]:
         """The settings that a resumed run must keep. Hardware, logs and saving may change."""

@@ -52,6 +52,7 @@ class Room:
     mesh: Mesh
     device_bytes: int
     state_bytes: int  # on each device: weights and the optimiser's moments
+    copies: int = 1  # of the activations that a plain step keeps
 
     def remat(self, tokens: int) -> Remat:
         """The least recomputation that leaves room for a batch of so many, over all devices."""
@@ -75,4 +76,4 @@ class Room:
             )
             kept += 4 * (products * depth + 2 * config.d_heads / tensor * config.decoder_layers)
         logits = 12 * config.vocab_size / tensor / TOKENS_PER_NODE
-        return max(0, int(free / (kept + logits)))
+        return max(0, int(free / (kept + logits) / self.copies))

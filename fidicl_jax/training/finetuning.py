@@ -1,6 +1,7 @@
 """The fine-tuning baselines as `Learner`s, on the step that meta-training uses."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,6 @@ from fidicl_jax.training.params import Params, Skeleton, params_of
 from fidicl_jax.training.step import Step, device_bytes
 from fidicl_jax.training.tuning import FineTune, TFew
 
-_LENGTH = 256
 _LOSS_GROUP = 4  # the reference sums the means of micro-batches of this size
 _MOST_WRONG = 15  # choices of one example in one update; the paper's tasks have three at most
 
@@ -49,7 +49,9 @@ class FineTuner:
         self.engine, self.settings, self._track = engine, settings, track
         self.is_t_few = isinstance(settings, TFew)
         self.layout = replace(
-            Layout.named("t5", tokenizer), zero_shot_input=_LENGTH - 1, zero_shot_answer=_LENGTH
+            Layout.named("t5", tokenizer),
+            zero_shot_input=settings.max_input,
+            zero_shot_answer=settings.max_target,
         )
         model, mesh = engine.model, engine.mesh
         self._skeleton = Skeleton(replace(model.config, dropout_rate=settings.dropout_rate))
@@ -61,6 +63,7 @@ class FineTuner:
             self._shapes = {name: shape for name, (_, shape) in vectors.items()}
         memory = hosts.from_first(runtime.training_bytes)
         self._room = Room(model.config, mesh, memory, 3 * device_bytes(self._weights))
+        self._gradient = jax.jit(jax.grad(lambda own, rest, batch: self._loss(rest | own, batch)))
         self.step = Step(
             objectives.from_loss(self._loss),
             optimizers.descent(settings.optimizer, self._axes),
@@ -75,6 +78,10 @@ class FineTuner:
 
     def train(self, shots: Sequence[Sequence[Example]]) -> Params:
         """What has learnt. A shot has one or more wordings, and each draw takes one at random."""
+        return deque(self.updates(shots), maxlen=1)[0]
+
+    def updates(self, shots: Sequence[Sequence[Example]]) -> Iterator[Params]:
+        """What has learnt so far, after each. The next one overwrites it."""
         settings = self.settings
         state = self.step.start(self._weights | self.start())
         for step, batch in self._track(enumerate(self.batches(shots)), settings.steps):
@@ -82,7 +89,7 @@ class FineTuner:
             state, metrics = self.step(state, [batch], settings.seed, step, rate)
             if not math.isfinite(metrics["weight_norm"]):
                 raise InputError(f"fine-tuning diverged at step {step + 1}; lower learning_rate")
-        return state.trainable
+            yield state.trainable
 
     def start(self) -> Params:
         """Fresh float32 copies, since the step overwrites them."""
@@ -109,29 +116,47 @@ class FineTuner:
 
     def batches(self, shots: Sequence[Sequence[Example]]) -> Iterator[Batch]:
         rng, size = np.random.default_rng(self.settings.seed), self.settings.batch
-        shards = sharding.batch_shards(self.engine.mesh)
         longest = max(len(wording.input) + 1 for shot in shots for wording in shot)
-        length = 128 if longest <= 128 else _LENGTH
         order: list[int] = []
         for _ in range(self.settings.steps):
             while len(order) < size:
                 order += rng.permutation(len(shots)).tolist()
             drawn = [shots[index][int(rng.integers(len(shots[index])))] for index in order[:size]]
             del order[:size]
-            episodes = [Episode("", [], [_with_few_choices(shot, rng)]) for shot in drawn]
-            laid = lay_out(episodes, ZERO_SHOT, self.layout, _LOSS_GROUP, wrong=self.is_t_few)
-            rows = rows_needed([one.tokens for one in laid], length)
-            nodes = sum(one.nodes for one in laid)
-            shape = Shape(bucket(rows, shards), length, bucket(nodes, math.lcm(32, shards)))
-            yield build_batch(laid, shape)
+            yield self._batch([_with_few_choices(shot, rng) for shot in drawn], longest)
 
-    def _loss(self, params: Params, batch: Batch, key: Array, _: Array) -> Array:
+    def gradient(self, trained: Params, example: Example) -> Params:
+        """Of the loss on one example's target."""
+        batch = self.engine.split(
+            self._batch([replace(example, choices=())], len(example.input) + 1)
+        )
+        return self._gradient(trained, self._weights, batch)
+
+    def _batch(self, examples: Sequence[Example], longest: int) -> Batch:
+        shards = sharding.batch_shards(self.engine.mesh)
+        length = bucket(min(longest, self.settings.max_input + 1), 128)
+        episodes = [Episode("", [], [example]) for example in examples]
+        laid = lay_out(episodes, ZERO_SHOT, self.layout, _LOSS_GROUP, wrong=self.is_t_few)
+        rows = rows_needed([one.tokens for one in laid], length)
+        nodes = sum(one.nodes for one in laid)
+        shape = Shape(bucket(rows, shards), length, bucket(nodes, math.lcm(32, shards)))
+        return build_batch(laid, shape)
+
+    def _loss(
+        self, params: Params, batch: Batch, key: Array | None = None, _: Array | None = None
+    ) -> Array:
         skeleton = self._skeleton
         model = skeleton.model(skeleton.cast(t_few.merged(params), self.engine.model.dtype))
-        log_probs = batch_log_probs(model, batch, key, remat=self._room.remat(batch.rows.ids.size))
+        log_probs = batch_log_probs(
+            model,
+            batch,
+            key,
+            remat=self._room.remat(batch.rows.ids.size),
+            smoothing=self.settings.smoothing,
+        )
         if self.is_t_few:
             return t_few.losses(log_probs, batch).sum()
-        return -(log_probs * batch.weights).sum()
+        return -(log_probs * (batch.weights > 0 if self.settings.summed else batch.weights)).sum()
 
 
 def _with_few_choices(shot: Example, rng: np.random.Generator) -> Example:

@@ -31,7 +31,7 @@ def updates(trainer: Trainer, sampler: Sampler, start: int) -> Generator[Update,
     run = trainer.run
 
     def build(step: int) -> Update:
-        return trainer.batcher([sampler.episode(step, slot) for slot in range(run.episodes.count)])
+        return trainer.update([sampler.episode(step, slot) for slot in range(run.episodes.count)])
 
     with ThreadPoolExecutor(1) as pool:
         jobs = (pool.submit(build, step) for step in range(start, run.training.steps))
@@ -120,11 +120,11 @@ class Loop:
         self._meter.sums.update(
             steps=1,
             tokens=sum(episode.tokens for episode in episodes),
-            places=sum(batch.rows.ids.size for batch in update.batches),
+            places=update.places,
             flops=self.trainer.needed_flops(update),
         )
         # A sum of several means is shown as their mean, so that all runs read alike.
-        loss = values.pop("loss") / round(sum(one.weight * one.nodes for one in episodes))
+        loss = values.pop("loss") / update.weight
         line = {"step": step, "loss": loss, "learning_rate": rate, **values}
         line |= {"micro_batches": len(update.batches), **self._meter.read()}
         if step % training.log_every == 0 or step in (1, training.steps):

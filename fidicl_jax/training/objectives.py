@@ -41,7 +41,8 @@ def cross_entropy(
     *,
     remat: Callable[[int], Remat],
     kernel: Kernel | None = None,
-) -> Objective:
+    smoothing: float = 0.0,
+) -> Loss:
     """On the queries' targets: meta-training, or T0 training if the episodes have no shots.
 
     `remat` takes the size of the encoder's rows, so that small batches recompute less.
@@ -51,7 +52,13 @@ def cross_entropy(
         model = skeleton.model(skeleton.cast(params, dtype))
         lift = partial(skeleton.method.lift, own_of(params))
         return batch_loss(
-            model, batch, key, remat=remat(batch.rows.ids.size), lift=lift, kernel=kernel
+            model,
+            batch,
+            key,
+            remat=remat(batch.rows.ids.size),
+            lift=lift,
+            kernel=kernel,
+            smoothing=smoothing,
         )
 
-    return from_loss(loss)
+    return loss

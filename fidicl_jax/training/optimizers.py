@@ -22,8 +22,13 @@ def learning_rate(settings: Optimizer, steps: int, step: int) -> float:
     return settings.learning_rate * (1 - decayed)
 
 
-def descent(settings: Optimizer, axes: Axes) -> optax.GradientTransformation:
-    """Gives what to subtract at a rate of 1, so that the rate can be an argument of the step."""
+def descent(
+    settings: Optimizer, axes: Axes, factors: Mapping[str, float] = {}
+) -> optax.GradientTransformation:
+    """Gives what to subtract at a rate of 1, so that the rate can be an argument of the step.
+
+    `factors` multiply the rates of some parameters.
+    """
     if settings.name == "adamw":
         scale = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
     else:
@@ -31,13 +36,17 @@ def descent(settings: Optimizer, axes: Axes) -> optax.GradientTransformation:
         rules = factored, optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms(1e-3)
         scale = _by_tensor(optax.chain(*rules), axes)
     clip = settings.clip_norm
+    own_rates = optax.stateless(lambda way, _: {n: x * factors.get(n, 1) for n, x in way.items()})
     return optax.chain(
         optax.clip_by_global_norm(clip) if clip else optax.identity(),
         scale,
         optax.add_decayed_weights(
             settings.weight_decay,
-            mask=lambda params: {name: "buckets" not in axes[name] for name in params},
+            mask=lambda params: {
+                name: "buckets" not in axes[name] and not name.endswith("/bias") for name in params
+            },
         ),
+        *[own_rates] * bool(factors),  # only then, since saved moments keep their structure
     )
 
 

@@ -1,11 +1,12 @@
 """A T5 as a flat dict of named arrays, which is what objectives, optimisers and Orbax take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
@@ -18,7 +19,7 @@ from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import T5, stays_float32
 
 Params = dict[str, Array]
-_OWN = "method/"
+OWN = "method/"
 
 
 def _named(model: T5) -> dict[str, nnx.Param]:
@@ -33,11 +34,11 @@ def params_of(model: T5) -> Params:
 
 def as_own(params: Mapping[str, Any]) -> dict[str, Any]:
     """A method's own parameters, named to stand beside the model's."""
-    return {_OWN + name: value for name, value in params.items()}
+    return {OWN + name: value for name, value in params.items()}
 
 
 def own_of(params: Params) -> Params:
-    return {name.removeprefix(_OWN): one for name, one in params.items() if name.startswith(_OWN)}
+    return {name.removeprefix(OWN): one for name, one in params.items() if name.startswith(OWN)}
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,18 @@ class Skeleton:
 
     config: T5Config
     method: Method = ZERO_SHOT
+    experts: int = 0
+    beside: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # more of its own
 
     @cached_property
     def abstract(self) -> T5:
-        return nnx.eval_shape(lambda: T5(self.config, nnx.Rngs(0)))
+        return nnx.eval_shape(lambda: T5(self.config, nnx.Rngs(0), self.experts))
 
     @cached_property
     def shapes(self) -> Params:
         own = self.method.initial(self.config.d_model)
-        return params_of(self.abstract) | as_own(jax.eval_shape(lambda: own))
+        more = {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self.beside.items()}
+        return params_of(self.abstract) | as_own(jax.eval_shape(lambda: own) | more)
 
     @cached_property
     def axes(self) -> dict[str, tuple[str, ...]]:

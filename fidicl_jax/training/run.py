@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
@@ -30,7 +30,8 @@ from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.logs import VALIDATION, Logs, read_lines
 from fidicl_jax.training.loop import Line, Loop
 from fidicl_jax.training.origin import Origin
-from fidicl_jax.training.params import Params, own_of, params_of
+from fidicl_jax.training.params import Params, Skeleton, own_of, params_of
+from fidicl_jax.training.recipe import Recipe
 from fidicl_jax.training.stopping import Stopped, StopRequest
 from fidicl_jax.training.summary import CHECKPOINTS, EXPORT
 from fidicl_jax.training.trainer import Trainer
@@ -41,7 +42,9 @@ Track = Callable[[Iterator[Line], int], Iterable[Line]]
 
 
 class Validator(Protocol):
-    fingerprint: str  # of its data
+    @property
+    def fingerprint(self) -> str:
+        """Of its data."""
 
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
         """Each task's accuracy. It calls `between` often, on every process alike."""
@@ -55,6 +58,7 @@ class Run:
     validator: Validator | None
     mesh: Mesh
     workdir: Path
+    recipe: Recipe = field(default_factory=Recipe)
 
     def __call__(self, track: Track = lambda lines, total: lines) -> Path:
         """Gives the exported folder, or raises `Stopped`. Every process calls this alike."""
@@ -94,11 +98,13 @@ class Run:
         layout = Layout.named(self.origin.layout, self.origin.tokenizer)
         memory = hosts.from_first(runtime.training_bytes)
         cpu = jax.default_backend() == "cpu"
-        self._trainer = trainer = Trainer(config, model, layout, self.mesh, dtype, memory, cpu=cpu)
+        self._trainer = trainer = Trainer(
+            config, model, layout, self.mesh, dtype, memory, cpu=cpu, recipe=self.recipe
+        )
         log.info(
             "%s %s on %s, in %s; micro-batches of up to %d rows of %d tokens%s.",
             f"Resuming from step {start:,} of" if start else "Training",
-            config.episodes.fusion,
+            self.recipe.name or config.episodes.fusion,
             " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items()),
             dtype.name,
             *trainer.batcher.largest[:2],
@@ -107,7 +113,8 @@ class Run:
         if start:
             state = self._checkpoints.state(start, trainer.step.abstract)
         else:
-            state = trainer.step.start((params or trainer.random_params()) | trainer.placed(own))
+            params = (params or trainer.random_params()) | trainer.placed(own)
+            state = trainer.step.start(self.recipe.start(trainer, params))
         stack.enter_context(self._stop.listening())
         lines = hosts.from_first(lambda: read_lines(self.workdir / VALIDATION, start))
         self._scores |= {line["step"]: line["accuracy"] for line in lines}
@@ -120,7 +127,8 @@ class Run:
         return start
 
     def _meaning(self) -> dict[str, Any]:
-        return json.loads(json.dumps(self.config.meaning())) | {
+        return json.loads(json.dumps(self.config.meaning() | self.recipe.settings())) | {
+            **({"the recipe": self.recipe.name} if self.recipe.name else {}),
             "the layout": self.origin.layout,
             "the tokenizer": self.origin.tokenizer.fingerprint,
             "the hash of the training data": self.sampler.fingerprint,
@@ -149,7 +157,8 @@ class Run:
         return max(self._checkpoints.steps, default=0)
 
     def _check_same(self, saved: dict[str, Any]) -> None:
-        if changes := _changes(saved["meaning"], self._meaning()):
+        plain = {"the recipe": "meta-training"}
+        if changes := _changes(plain | saved["meaning"], plain | self._meaning()):
             raise InputError(
                 f"{self.workdir} holds another run ({'; '.join(changes)}); "
                 "restore the settings, or name another work folder"
@@ -183,7 +192,7 @@ class Run:
         assert self.validator
         state, trainer = self._loop.state, self._trainer
         params = trainer.skeleton.cast(state.trainable | state.frozen, trainer.dtype)
-        tasks = self.validator(self._checkpoint(params), between)
+        tasks = self.validator(self._checkpoint(params, step), between)
         self._scores[step] = accuracy = fmean(tasks.values())
         if self._logs:
             self._logs.add(VALIDATION, {"step": step, "accuracy": accuracy, "tasks": tasks})
@@ -204,24 +213,26 @@ class Run:
             for array in jax.tree.leaves(state):  # to make room
                 array.delete()
             params = self._checkpoints.params(step, self._trainer.step.abstract)
-        export_checkpoint(self._checkpoint(params), self.workdir / EXPORT)
-        self._write_summary(
-            {"step": step, "validation": self._scores.get(step), "run": key_of(self._meaning())}
-        )
+        checkpoint = self._checkpoint(params, step)
+        export_checkpoint(checkpoint, self.workdir / EXPORT)
+        about = {"step": step, "validation": self._scores.get(step), "run": key_of(self._meaning())}
+        system = checkpoint.record.system
+        self._write_summary(about | ({"system": system} if system else {}))
         log.info("Exported step %s to %s.", f"{step:,}", self.workdir / EXPORT)
         return self.workdir / EXPORT
 
-    def _checkpoint(self, params: Params) -> Checkpoint:
+    def _checkpoint(self, params: Params, step: int) -> Checkpoint:
         method = self.config.episodes.method
         fusion = None if method.shots == "ignored" else method.name
-        record = Record(fusion=fusion, layout=self.origin.layout)
-        model = self._trainer.skeleton.model(params)
+        params, system = self.recipe.exported(self._trainer, params, step)
+        record = Record(fusion=fusion, layout=self.origin.layout, system=system)
+        model = Skeleton(self._trainer.skeleton.config).model(params)
         own = {name: sharding.download(value) for name, value in own_of(params).items()}
         return Checkpoint(str(self.workdir), model, self.origin.tokenizer, record, "", own)
 
     def _write_summary(self, exported: dict[str, Any] | None) -> None:
         if hosts.is_first():
-            settings, absent = self.config.settings(), self.sampler.absent
+            settings, absent = self.config.settings() | self.recipe.settings(), self.sampler.absent
             summary.write(self.workdir, settings=settings, absent=absent, exported=exported)
 
     def _finish_saving(self) -> None:

@@ -26,7 +26,7 @@ def write(workdir: Path, **content: Any) -> None:
 
 
 def exported(workdir: Path) -> dict[str, Any]:
-    """The export's `step` and `validation` score, and a hash of the `run`'s meaning."""
+    """The export's `step` and `validation` score, a hash of the `run`, and any `system`."""
     if found := read_versioned(workdir / SUMMARY, FORMAT_VERSION).get("exported"):
         return found
     raise InputError(f"{workdir} has exported nothing")

@@ -1,6 +1,6 @@
 """Puts a run's settings together, for a mesh, into a batcher and a step. It touches no weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from fidicl_jax.data.examples import Episode
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.batch import build_batch
 from fidicl_jax.fusion.layout import Layout
@@ -19,6 +20,7 @@ from fidicl_jax.training.batching import Batcher, Update
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.cost import Room, needed_flops
 from fidicl_jax.training.params import Params, Skeleton, as_own
+from fidicl_jax.training.recipe import Recipe
 from fidicl_jax.training.step import Step, device_bytes
 
 # A micro-batch of this many tokens a device keeps it busy, so more is not worth recomputing for.
@@ -37,31 +39,38 @@ class Trainer:
         *,
         cpu: bool = False,
         attention: str | None = None,
+        recipe: Recipe | None = None,
     ) -> None:
         sharding.check_divides(model, mesh)
         self.run, self.mesh, self.dtype = run, mesh, dtype
-        self.skeleton = Skeleton(
+        self.recipe = recipe = recipe or Recipe()
+        self.skeleton = recipe.skeleton(
             replace(model, dropout_rate=run.model.dropout_rate), run.episodes.method
         )
+        rates = {
+            name: rate
+            for prefix, rate in recipe.rates(self.skeleton).items()
+            for name in self.skeleton.under([prefix])
+        }
         frozen = dict(self.skeleton.shapes)
-        still = self.skeleton.under(run.model.frozen)
+        still = self.skeleton.under(run.model.frozen) | {n for n, rate in rates.items() if not rate}
         trainable = {name: frozen.pop(name) for name in list(frozen) if name not in still}
         if not trainable:
             raise InputError("Model.frozen leaves nothing to train")
-        descent = optimizers.descent(run.optimizer, self.skeleton.axes)
-        kernel = kernels.chosen(sharding.platform(mesh), dtype, attention)
+        if any(rates.values()) and not run.optimizer.learning_rate:
+            raise InputError(
+                "Optimizer.learning_rate is 0; to hold weights still, use Model.frozen"
+            )
+        factors = {name: rate / run.optimizer.learning_rate for name, rate in rates.items() if rate}
+        descent = optimizers.descent(run.optimizer, self.skeleton.axes, factors)
+        self.kernel = kernel = kernels.chosen(sharding.platform(mesh), dtype, attention)
         if kernel and run.model.dropout_rate:
             warn("fused attention has no dropout, so training keeps to plain attention")
 
-        objective = objectives.cross_entropy(
-            self.skeleton,
-            dtype,
-            remat=self.remat_for,
-            kernel=kernel,
-        )
+        objective = recipe.objective(self)
         self.step = Step(objective, descent, trainable, frozen, self.skeleton.axes, mesh)
         self.state_bytes = device_bytes(self.step.abstract)
-        self._room = Room(model, mesh, memory, self.state_bytes)
+        self._room = Room(model, mesh, memory, self.state_bytes, recipe.copies)
 
         def batcher(tokens: int) -> Batcher:
             limited = run.episodes.limited(layout)
@@ -80,11 +89,20 @@ class Trainer:
         forced = self.run.batching.remat
         return self._room.remat(tokens) if forced is None else Remat(Remat.LAYERS * forced)
 
+    def update(self, episodes: Sequence[Episode]) -> Update:
+        return self.recipe.update(self, episodes)
+
+    def cross_entropy(self, smoothing: float = 0.0) -> objectives.Loss:
+        return objectives.cross_entropy(
+            self.skeleton, self.dtype, remat=self.remat_for, kernel=self.kernel, smoothing=smoothing
+        )
+
     def needed_flops(self, update: Update) -> int:
         learns = any(
             name.startswith(("encoder", "embedding")) for name in self.step.abstract.trainable
         )
-        return needed_flops(self.skeleton.config, update.episodes, frozen_encoder=not learns)
+        config = self.recipe.running(self.skeleton.config)
+        return needed_flops(config, update.episodes, frozen_encoder=not learns)
 
     def trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         """The step's two programs, at the largest shape, from shapes alone."""
@@ -93,7 +111,9 @@ class Trainer:
     def random_params(self) -> Params:
         """The method's own too, as they start."""
         own = self.run.episodes.method.initial(self.skeleton.config.d_model)
-        return self.skeleton.random(self.run.training.seed, self.mesh) | self.placed(own)
+        return Skeleton(self.skeleton.config).random(
+            self.run.training.seed, self.mesh
+        ) | self.placed(own)
 
     def placed(self, own: Mapping[str, np.ndarray]) -> Params:
         everywhere = sharding.along(self.mesh)

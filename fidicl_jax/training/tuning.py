@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from fidicl_jax.errors import InputError, check_range, quote, unknown
 from fidicl_jax.fusion.methods import FINETUNE, T_FEW
@@ -23,6 +23,11 @@ class FineTune:
     dropout_rate: float = 0.1
     length_normalize: bool = True
     seed: int = 42
+    # Fixed for a kind of fine-tuning:
+    max_input: ClassVar[int] = 255
+    max_target: ClassVar[int] = 256
+    smoothing: ClassVar[float] = 0.0
+    summed: ClassVar[bool] = False  # over the tokens, in place of means
 
     def __post_init__(self) -> None:
         check_range(self, 1, 2**31 - 1, "steps")

@@ -43,11 +43,15 @@ def episodes(settings, seed=0):
     ]
 
 
-def trainer_for(tokenizer, config, settings, mesh=None, *, dtype="float32", dropout=0.0, **parts):
+def trainer_for(
+    tokenizer, config, settings, mesh=None, *, dtype="float32", dropout=0.0, recipe=None, **parts
+):
     run = RunConfig(Model(shape=config, dropout_rate=dropout), settings, Optimizer(), Batching())
     mesh = mesh or sharding.make_mesh(jax.devices()[:1])
     layout = Layout.named("paper", tokenizer)
-    return Trainer(replace(run, **parts), config, layout, mesh, jnp.dtype(dtype), 1 << 33)
+    return Trainer(
+        replace(run, **parts), config, layout, mesh, jnp.dtype(dtype), 1 << 33, recipe=recipe
+    )
 
 
 def start(trainer, model):

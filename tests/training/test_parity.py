@@ -64,7 +64,9 @@ def test_loss_and_gradients(request, fusion, group, folder):
     episodes = cases.episodes(settings)
     (batch,) = trainer.batcher(episodes).batches
     objective = jax.jit(
-        objectives.cross_entropy(trainer.skeleton, np.float32, remat=lambda _: Remat.ATTENTION)
+        objectives.from_loss(
+            objectives.cross_entropy(trainer.skeleton, np.float32, remat=lambda _: Remat.ATTENTION)
+        )
     )
     state = cases.start(trainer, checkpoint.model)
     grads, metrics = objective(state.trainable, {}, batch, jax.random.key(0), 0)
