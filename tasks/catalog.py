@@ -12,6 +12,7 @@ from fidicl_jax.tasks.source import TextSource
 MIRROR_MIXTURES = {
     "mirror_p3": ["p3_train"],
     "mirror_tasksource": ["tasksource_train"],
+    "mirror_heads": ["tasksource_heads"],
     "mirror_train": ["p3_train", "tasksource_train"],
 }
 

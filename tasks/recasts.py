@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from tasksource.jev.options import normalize_all_none, refers_to_other_options
 
+from fidicl_jax.data import entailment
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError
 from fidicl_jax.tasks.rows import RawRow
 from fidicl_jax.tasks.source import Text
 
 _MOST_LISTED = 10  # a longer list of labels would crowd the text out of the encoder's window
-_VERDICTS = ("entailment", "contradiction")
 
 
 class Schema(NamedTuple):
@@ -43,7 +43,8 @@ def classify(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
     return [Text(f"Answer with {wanted}, and nothing else.\n{text}", gold, options)]
 
 
-def choose(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+def bare_choice(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """The prompt does not list the options."""
     index = row["labels"]
     if schema.labels:  # such as A to D, and perhaps a hidden one that takes up a number
         index = schema.classes.index(name) if (name := schema.name(index)) else None
@@ -61,22 +62,45 @@ def choose(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
     options = _offer([gold], [*filter(None, dict.fromkeys(given))], len(ascii_uppercase), rng)
     if len(options) < 2:
         return []
-    prompt = _lines(as_text(row["inputs"]), schema.question)
+    return [Text(_lines(as_text(row["inputs"]), schema.question), gold, options)]
+
+
+def choose(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    return [_listed(*text) for text in bare_choice(row, schema, rng)]
+
+
+def _listed(prompt: str, gold: str, options: Sequence[str]) -> Text:
     if all(option in prompt for option in options):
-        return [Text(prompt, gold, options)]
+        return Text(prompt, gold, options)
     letters = list(ascii_uppercase[: len(options)])
     listed = map("{}: {}".format, letters, options)
     ask = f"Pick the best option. Answer with {_either(letters)}, and nothing else."
-    return [Text(_lines(ask, prompt, *listed), letters[options.index(gold)], letters)]
+    return Text(_lines(ask, prompt, *listed), letters[options.index(gold)], letters)
 
 
-def tag(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+def _tagged(row: RawRow, schema: Schema) -> tuple[list[str], list[str]]:
+    """No tags if any is hidden."""
     tokens, labels = row["tokens"] or [], row["labels"] or []
     tags = [label if isinstance(label, str) else schema.name(label) for label in labels]
     if not (tags and all(tags)):
-        return []
+        return tokens, []
     if len(tokens) != len(tags):
         raise InputError(f"there are {len(tokens)} tokens but {len(tags)} tags")
+    return tokens, tags
+
+
+def bare_tags(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """For a head: the words, and the number of each one's tag."""
+    tokens, tags = _tagged(row, schema)
+    words = " ".join("_".join(as_text(token).split()) or "_" for token in tokens)
+    numbers = " ".join(str(schema.classes.index(name)) for name in tags if name in schema.classes)
+    return [Text(words, numbers, schema.classes)] if tags else []
+
+
+def tag(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    tokens, tags = _tagged(row, schema)
+    if not tags:
+        return []
     options = _offer(list(dict.fromkeys(tags)), schema.classes, _MOST_LISTED, rng)
     ask = f"Copy each word as word:tag, and nothing else. A tag is {_either(options)}."
     target = _lines(*map("{}:{}".format, tokens, tags))
@@ -90,22 +114,21 @@ def entail(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
     if not (gold and text and others):
         return []
     wrong = rng.random() < 0.5
-    ask = f"Given the premise, is the hypothesis {_either(_VERDICTS)}?"
-    hypothesis = f"Hypothesis: This example is {rng.choice(others) if wrong else gold}."
-    return [Text(_lines(ask, hypothesis, f"Premise: {text}"), _VERDICTS[wrong], _VERDICTS)]
+    label = rng.choice(others) if wrong else gold
+    return [Text(entailment.question(text, label), entailment.VERDICTS[wrong], entailment.VERDICTS)]
 
 
 def bare(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
-    """For symbol tuning: no instruction, so that only the shots tell what the task is."""
+    """With no instruction, so that only the shots or a head tell what the task is."""
     gold, text = schema.name(row["labels"]), _text(row, None)
     return [Text(text, gold, schema.classes)] if gold and text else []
 
 
 # By tasksource's task type, then by name.
 RECASTS: dict[str, dict[str, Callable[[RawRow, Schema, Random], list[Text]]]] = {
-    "Classification": {"instruction": classify, "nli": entail, "symbols": bare},
-    "MultipleChoice": {"instruction": choose},
-    "TokenClassification": {"instruction": tag},
+    "Classification": {"instruction": classify, "nli": entail, "symbols": bare, "classes": bare},
+    "MultipleChoice": {"instruction": choose, "choices": bare_choice},
+    "TokenClassification": {"instruction": tag, "tags": bare_tags},
 }
 
 

@@ -31,6 +31,7 @@ _MIXTURES = {  # by (multilingual, recast)
     (False, "instruction"): "tasksource_train",
     (False, "nli"): "tasksource_nli",
     (False, "symbols"): "tasksource_symbols",
+    **{(False, recast): "tasksource_heads" for recast in ("classes", "choices", "tags")},
     (True, "instruction"): "tasksource_multilingual",
 }
 
@@ -121,11 +122,12 @@ def entries(multilingual: bool) -> Iterator[Entry]:
 
 
 def register() -> None:
-    members: dict[tuple[bool, str], list[str]] = {}
+    members: dict[str, list[str]] = {name: [] for name in _MIXTURES.values()}
     for entry in sorted([*entries(False), *entries(True)]):  # the library's order varies by run
         for recast in RECASTS[entry.kind]:
             name = entry.name if recast == "instruction" else f"{entry.name}_{recast}"
             registry.add_task(name, LibrarySource(entry, recast))
-            members.setdefault((entry.multilingual, recast), []).append(name)
-    for key, name in _MIXTURES.items():
-        registry.add_mixture(name, members[key], rate=registry.by_capped_size)
+            if mixture := _MIXTURES.get((entry.multilingual, recast)):
+                members[mixture].append(name)
+    for name, tasks in members.items():
+        registry.add_mixture(name, tasks, rate=registry.by_capped_size)

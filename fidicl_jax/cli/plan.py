@@ -32,6 +32,10 @@ def run(args: argparse.Namespace) -> None:
     accelerator = accelerators.find(args.accelerator)
     gin_files.parse(args.gin_file, args.gin_bindings)
     config, layout = run_setup.make_run(args), run_setup.make_hardware(args)
+    if run_setup.system(config):
+        raise InputError(
+            "plan does not cover CrossFit, experts or heads, whose steps depend on their data"
+        )
     if layout.devices not in (None, accelerator.devices):
         raise InputError(
             f"Hardware.devices is {layout.devices}, "

@@ -9,7 +9,9 @@ from rich.cells import cell_len
 from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.cli import terminal
 from fidicl_jax.errors import InputError
+from fidicl_jax.evaluation import gains
 from fidicl_jax.evaluation.report import measured, page, paired, reproduction, studied, tables
+from fidicl_jax.evaluation.report.crosstask import Gains
 from fidicl_jax.evaluation.report.intervals import Estimate
 from fidicl_jax.evaluation.results import ResultFolder
 from fidicl_jax.evaluation.summary import listed
@@ -28,8 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folders = [as_path(name) for name in args.folders]
+    is_crossfit = any(map(gains.is_in, folders))
+    if is_crossfit and len(folders) > 1:
+        raise InputError("report on a CrossFit folder alone")
     if not (is_study := _is_study(folders)):
-        for folder in folders:
+        for folder in [] if is_crossfit else folders:
             ResultFolder(folder).read_run()
         if args.baseline is not None:
             raise InputError(f"--baseline names a study's run, and {folders[0]} is not a study")
@@ -38,7 +43,10 @@ def run(args: argparse.Namespace) -> None:
     # This also keeps a slip from replacing results.csv or run.json.
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output}: the report's name must end in .html")
-    if is_study:
+    if is_crossfit:
+        _write(page.render_gains(Gains(folders[0])), output)
+        print_gains(folders[0])
+    elif is_study:
         study = studied.read(folders[0], args.baseline)
         _write(page.render_study(study), output)
         _print_study(study)
@@ -54,6 +62,14 @@ def print_summary(folders: Sequence[Path]) -> None:
         _print_study(studied.read(folders[0]))
     else:
         _print(measured.read(folders))
+
+
+def print_gains(folder: Path) -> None:
+    found = Gains(folder)
+    terminal.print_table(
+        "Test scores, with the gain over direct fine-tuning", found.head, found.rows
+    )
+    print(*map(terminal.plain, found.notes), sep="\n")
 
 
 def _is_study(folders: Sequence[Path]) -> bool:
@@ -83,7 +99,7 @@ def _print_study(study: studied.Study) -> None:
     """Means alone, a line to a result. The page has each task's figures."""
     rows = [[r.name, r.status, *r.training, listed(r.bindings, _BINDINGS)] for r in study.runs]
     head = ["run", "status", "steps", "exported", "validation", "bindings that differ"]
-    _print_lines(study.progress, head, rows)
+    terminal.print_table(study.progress, head, rows)
     usual = [f"Where no other value is shown: {', '.join(study.usual)}"] if study.usual else []
     if any(len(run.bindings) > _BINDINGS for run in study.runs):
         usual = ["The report's page lists every binding that differs."]
@@ -91,6 +107,11 @@ def _print_study(study: studied.Study) -> None:
     if lines := [*usual, *chosen]:
         print(*map(terminal.plain, lines), sep="\n", end="\n\n")
 
+    for one in study.runs:
+        if one.routes:
+            terminal.print_table(
+                f"Routes of {one.name}", ["task", *one.routes.layers], one.routes.rows
+            )
     for table in tables.headline(study.results, with_paper=False):
         _print_means("Accuracy in percent, with 95% intervals", table)
     if base := study.baseline:
@@ -113,7 +134,9 @@ def _print_study(study: studied.Study) -> None:
         ]
         count = f"{len(beside.filled)} of {len(beside.rows)} rows have results"
         title = f"The paper's {beside.title}, over the tasks that both have; {count}"
-        _print_lines(title, ["row", "paper", "ours", "difference", "run"], rows, beside.warning)
+        terminal.print_table(
+            title, ["row", "paper", "ours", "difference", "run"], rows, beside.warning
+        )
     for line in study.caveats:
         print(terminal.plain(line))
 
@@ -122,17 +145,7 @@ def _print_means(title: str, table: tables.Table) -> None:
     count = sum(column.is_mean for column in table.columns) or 1
     head = ["run", "method", *(column.name for column in table.columns[:count])]
     rows = [[row.model, str(row.setting), *map(_figure, row.values[:count])] for row in table.rows]
-    _print_lines(f"{title}: {table.title}", head, rows)
-
-
-def _print_lines(title: str, head: list[str], rows: list[list[str]], note: str = "") -> None:
-    """Nothing is cut, since runs' names may differ only at the end. Empty columns are left out."""
-    print(terminal.plain(title))
-    columns = [[*map(terminal.plain, one)] for one in zip(head, *rows, strict=True) if any(one[1:])]
-    widths = [max(map(cell_len, column)) for column in columns]
-    for cells in zip(*columns, strict=True):
-        terminal.print_row(cells, widths)
-    print(f"{terminal.plain(note)}\n" if note else "")
+    terminal.print_table(f"{title}: {table.title}", head, rows)
 
 
 def _print_table(table: tables.Table) -> None:

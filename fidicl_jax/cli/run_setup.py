@@ -8,15 +8,23 @@ from typing import Any, get_type_hints
 from fidicl_jax.cli import gin_files
 from fidicl_jax.cli.hardware import Hardware
 from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.crosstask.crossfit.downstream import Downstream
+from fidicl_jax.crosstask.crossfit.partition import Partition
+from fidicl_jax.crosstask.crossfit.upstream import CrossFit
+from fidicl_jax.crosstask.experts.settings import Experts
+from fidicl_jax.crosstask.heads.recipe import Heads
+from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.runtime import check_dtype
 from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings
 from fidicl_jax.training.config import Episodes, RunConfig
 from fidicl_jax.training.tuning import BASELINES, FineTune
 
+_SYSTEMS = CrossFit, Partition, Experts, Heads
 _PARTS = {name: gin_files.configurable(cls) for name, cls in get_type_hints(RunConfig).items()}
-for _cls in (T5Config, Hardware, Protocol, *BASELINES.values()):
+for _cls in (T5Config, Hardware, Protocol, *BASELINES.values(), *_SYSTEMS, Downstream):
     gin_files.configurable(_cls)
 
 
@@ -93,7 +101,22 @@ def make_hardware(args: argparse.Namespace) -> Hardware:
     return gin_files.make(Hardware, args)
 
 
+def system(run: RunConfig) -> dict[type, Any]:
+    """The settings of any cross-task system, which a binding of its own selects."""
+    named = {cls for cls in _SYSTEMS if gin_files.bound(cls)}
+    if Heads in named and len(named) > 1:
+        raise InputError("Heads does not go with CrossFit, Partition or Experts")
+    if named and run.episodes.method is not ZERO_SHOT:
+        raise InputError(
+            'CrossFit, Experts and Heads need Episodes.fusion="zero-shot", as in methods/'
+        )
+    named |= {CrossFit, Partition} if named - {Heads} else set()
+    return {cls: gin_files.make(cls) for cls in _SYSTEMS if cls in named}
+
+
 def task_names(run: RunConfig) -> list[str]:
     """All that the run reads from its store."""
+    if partition := system(run).get(Partition):
+        return partition.to_build(["train", *run.validation.tasks])
     suites = Protocol(tasks=run.validation.tasks).task_names if run.validation.tasks else []
     return [*run.episodes.mixtures, *suites]

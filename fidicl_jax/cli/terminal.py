@@ -125,3 +125,13 @@ def print_row(cells: Sequence[str], widths: Sequence[int]) -> None:
         cut = text if cell_len(text) <= size else f"{set_cell_size(text, size - 3)}..."
         fitted.append(set_cell_size(cut, size))
     print("  ".join(fitted).rstrip())
+
+
+def print_table(title: str, head: list[str], rows: list[list[str]], note: str = "") -> None:
+    """Nothing is cut, since runs' names may differ only at the end. Empty columns are left out."""
+    print(plain(title))
+    columns = [[*map(plain, one)] for one in zip(head, *rows, strict=True) if any(one[1:])]
+    widths = [max(map(cell_len, column)) for column in columns]
+    for cells in zip(*columns, strict=True):
+        print_row(cells, widths)
+    print(f"{plain(note)}\n" if note else "")

@@ -1,16 +1,13 @@
-"""Meta-train a T5, or train it as T0, from gin files. Run it again to resume."""
+"""Meta-train a T5, or train T0 or a cross-task system, from gin files. Repeat it to resume."""
 
 import argparse
 import logging
 import sys
 from functools import partial
 
-from fidicl_jax.cli import gin_files, hardware, run_setup, task_setup, terminal
-from fidicl_jax.data.episodes import Sampler
-from fidicl_jax.errors import InputError, warn
-from fidicl_jax.evaluation.summary import listed
-from fidicl_jax.evaluation.validation import StoreValidator
+from fidicl_jax.cli import gin_files, hardware, recipes, run_setup, task_setup, terminal
 from fidicl_jax.model import runtime
+from fidicl_jax.training.config import named
 from fidicl_jax.training.loop import Line
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.run import Run
@@ -31,8 +28,11 @@ def run(args: argparse.Namespace) -> None:
     config, data = run_setup.make_run(args), gin_files.make(task_setup.Data, args)
     devices = run_setup.make_hardware(args)
     runtime.check_dtype(config.training.dtype, training=True)
+    settings = config.settings()
+    for part in run_setup.system(config).values():
+        settings |= named(part)
     if args.dry_run:
-        print("\n".join(f"{name} = {value!r}" for name, value in config.settings().items()))
+        print("\n".join(f"{name} = {value!r}" for name, value in settings.items()))
         return
     workdir = work_folder(config.training.workdir)
     hardware.join(args)
@@ -41,32 +41,10 @@ def run(args: argparse.Namespace) -> None:
     origin = Origin.of(config)
     mesh = devices.for_training(origin.shape)
 
-    store = data.open_store(
-        origin.tokenizer,
-        run_setup.task_names(config),
-        build=data.can_build(),
-        skip_absent=config.training.skip_absent,
-    )
-    episodes = config.episodes
-    sampler = Sampler(
-        store,
-        episodes.mixtures,
-        shots=episodes.shots,
-        queries=episodes.queries,
-        seed=config.training.seed,
-        rates=episodes.rates,
-        exclude=episodes.exclude,
-        symbol_tuning=episodes.symbol_tuning,
-        classes=episodes.classes,
-    )
-    validator = StoreValidator(store, config) if config.validation.tasks else None
-    if absent := listed([*sampler.absent, *(validator.absent if validator else ())]):
-        if not config.training.skip_absent:
-            raise InputError(f"the store was built without {absent}; to go on, pass --skip-absent")
-        warn(f"going on without {absent}")
+    config, sampler, validator, recipe = recipes.prepare(config, data, origin)
     _quiet_orbax()
     try:
-        Run(config, origin, sampler, validator, mesh, workdir)(
+        Run(config, origin, sampler, validator, mesh, workdir, recipe)(
             partial(terminal.progress, unit="steps", describe=_describe)
         )
     except Stopped as stopped:

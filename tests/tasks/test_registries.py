@@ -10,6 +10,7 @@ import pytest
 import seqio
 
 from fidicl_jax import InputError
+from fidicl_jax.crosstask.crossfit.partition import TASKS
 from fidicl_jax.data import paper
 from fidicl_jax.data.store import Store
 from fidicl_jax.evaluation.protocol import TaskData
@@ -196,3 +197,9 @@ def test_story_cloze_from_its_makers_file(hub, store, tmp_path, monkeypatch):
     data = built(store, "story_cloze_2016_Novel_Correct_Ending")
     assert store.tokenizer.decode(data.supports(16, 0)[0].input) == "1341"
     assert {query.gold for query in data.queries(None)[0]} == {1}
+
+
+def test_crossfits_names_map_to_registered_tasks():
+    mapped = {one.task for one in TASKS.values() if one.task}
+    assert len(mapped) == 88
+    assert mapped <= set(seqio.TaskRegistry.names())

@@ -3,12 +3,14 @@
 import argparse
 import csv
 
+import gin
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
 from fidicl_jax.cli import gin_files, run_setup
+from fidicl_jax.crosstask.crossfit.upstream import CrossFit
 from fidicl_jax.data import paper
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
@@ -39,6 +41,11 @@ def run_of(*files):
 @pytest.mark.parametrize("name", FILES)
 def test_it_parses_and_its_step_traces(checkpoint, name):
     run = run_of("models/base.gin", name)
+    if name.startswith("methods/") and gin_files.bound(CrossFit):
+        gin.bind_parameter("Partition.name", "random")
+    if run_setup.system(run):  # their steps need data; tests/crosstask runs them
+        assert run_setup.task_names(run)
+        return
     hardware, shape = run_setup.make_hardware(NO_FLAGS), run.model.shape
     mesh = AbstractMesh(
         hardware.grid(shape, hardware.devices or 8), sharding.AXES, (AxisType.Auto,) * 3

@@ -8,6 +8,7 @@ import jinja2
 
 from fidicl_jax.evaluation.report import paired, reproduction, sweeps, tables
 from fidicl_jax.evaluation.report.axes import Axis, Scale
+from fidicl_jax.evaluation.report.crosstask import Gains
 from fidicl_jax.evaluation.report.measured import Measured
 from fidicl_jax.evaluation.report.published import BASELINE
 from fidicl_jax.evaluation.report.studied import Study
@@ -31,20 +32,18 @@ def render_study(study: Study) -> str:
     )
 
 
+def render_gains(gains: Gains) -> str:
+    return _environment().get_template("gains.html").render(gains=gains)
+
+
 def _render(template: str, runs: Sequence[Measured], **more: Any) -> str:
     styled = list(
         dict.fromkeys(
             [*_STYLED, BASELINE.fusion, *(fusion for run in runs for fusion in run.fusions)]
         )
     )
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(Axis=Axis, Scale=Scale, style=styled.index)
+    environment = _environment()
+    environment.globals.update(style=styled.index)
     environment.filters["figure"] = "{:.1f}".format
     return environment.get_template(template).render(
         runs=runs,
@@ -53,3 +52,15 @@ def _render(template: str, runs: Sequence[Measured], **more: Any) -> str:
         perturbations=sweeps.perturbations(runs),
         **more,
     )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(Axis=Axis, Scale=Scale)
+    return environment

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.report import bindings
+from fidicl_jax.evaluation.report.crosstask import Routes
 from fidicl_jax.evaluation.report.history import History, is_work_folder
 from fidicl_jax.evaluation.report.measured import Measured, in_order
 from fidicl_jax.evaluation.results import ResultFolder
@@ -49,6 +50,7 @@ class Run:
         self.candidates, self.selected = record.candidates, record.selected
         self.settings, self.history = record.settings, History(path)
         self.fusions, self.bindings, self.label = fusions, own, label
+        self.routes = Routes.of(path)
         self.results: Results | None = None
         if ResultFolder(path / "results").exists():
             results = Results(path / "results", self)

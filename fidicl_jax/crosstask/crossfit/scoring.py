@@ -1,0 +1,56 @@
+"""Scores a model on a task by the answers that it generates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fidicl_jax.crosstask.crossfit.metrics import measure
+from fidicl_jax.crosstask.crossfit.partition import Member
+from fidicl_jax.data.examples import Example
+from fidicl_jax.data.store import Store, key_of
+from fidicl_jax.evaluation.evaluate import data_hash
+from fidicl_jax.fusion.beams import Search
+from fidicl_jax.fusion.engine import Engine
+from fidicl_jax.fusion.generation import generate
+from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.fusion.learner import Fusion, FusionScorer
+from fidicl_jax.fusion.methods import ZERO_SHOT
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.model.t5 import T5
+from fidicl_jax.model.tokenizer import Tokenizer
+
+SEARCH = Search(beams=4, max_new_tokens=64)
+ModelFor = Callable[[Member], T5]
+
+
+def score(
+    scorer: FusionScorer, rows: Sequence[Example], metric: str, tokenizer: Tokenizer, search: Search
+) -> float:
+    answers = [tokenizer.decode(answer) for answer in generate(scorer, rows, search)]
+    return measure(metric, answers, [tokenizer.decode(row.target) for row in rows])
+
+
+@dataclass(frozen=True)
+class AnswerValidator:
+    """Each task's own metric on its validation rows, with no fine-tuning."""
+
+    store: Store
+    members: Sequence[Member]
+    layout: Layout
+    limit: int | None
+    models: Callable[[Checkpoint], ModelFor]
+    search: Search = SEARCH
+
+    @property
+    def fingerprint(self) -> str:
+        return key_of([[data_hash(member.task), member.metric] for member in self.members])
+
+    def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
+        model_for, scores = self.models(checkpoint), {}
+        for member in self.members:
+            scorer = Fusion(Engine(model_for(member)), ZERO_SHOT, self.layout)([])
+            rows = member.test_rows(self.store, self.limit)
+            scores[member.name] = score(
+                scorer, rows, member.metric, checkpoint.tokenizer, self.search
+            )
+            between()
+        return scores

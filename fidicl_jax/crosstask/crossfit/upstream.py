@@ -1,0 +1,91 @@
+"""Upstream learning, as a recipe for the shared loop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fidicl_jax.crosstask.crossfit.meta import MetaLearner
+from fidicl_jax.data.examples import Episode
+from fidicl_jax.data.few_shot import SEEDS, FewShot
+from fidicl_jax.errors import InputError, check_range, unknown
+from fidicl_jax.training.batching import Update
+from fidicl_jax.training.config import named
+from fidicl_jax.training.objectives import Objective, from_loss
+from fidicl_jax.training.recipe import Recipe
+from fidicl_jax.training.trainer import Trainer
+
+METHODS = MULTI_TASK, MAML, FIRST_ORDER, REPTILE = "multi-task", "maml", "fo-maml", "reptile"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossFit:
+    method: str = MULTI_TASK
+    seeds: Sequence[int] = SEEDS  # each gives one few-shot sample of every task
+    inner_rate: float = 3e-5
+    inner_steps: int = 1
+    label_smoothing: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise unknown("upstream method", self.method, METHODS)
+        if not self.seeds or not all(0 <= seed < 2**32 for seed in self.seeds):
+            raise InputError("CrossFit.seeds is a list of whole numbers from 0")
+        check_range(self, 0, math.inf, "inner_rate")
+        check_range(self, 1, 64, "inner_steps")
+        check_range(self, 0, 1, "label_smoothing")
+
+    @property
+    def few_shot(self) -> FewShot:
+        return FewShot(self.seeds, self.method in (MULTI_TASK, REPTILE), self.method == MULTI_TASK)
+
+    def shots(self, queries: int) -> int:
+        """The rows that an episode needs besides its last batch."""
+        return queries * {MULTI_TASK: 0, REPTILE: self.inner_steps - 1}.get(self.method, 1)
+
+
+def summed(update: Update) -> Update:
+    """CrossFit's loss is a sum over the tokens."""
+    batches = [one._replace(weights=(one.weights > 0).astype(np.float32)) for one in update.batches]
+    return Update(update.episodes, batches, sum(one.nodes for one in update.episodes))
+
+
+class Upstream(Recipe):
+    def __init__(self, crossfit: CrossFit) -> None:
+        self.crossfit, self.name = crossfit, crossfit.method
+        # Second derivatives keep each inner step's forward and backward passes.
+        self.copies = 1 + 2 * crossfit.inner_steps if crossfit.method == MAML else 1
+
+    def settings(self) -> dict[str, Any]:
+        return named(self.crossfit)
+
+    def objective(self, trainer: Trainer) -> Objective:
+        own = self.crossfit
+        if own.method == MAML and trainer.kernel:
+            raise InputError("MAML needs second derivatives, which only plain attention has")
+        loss = trainer.cross_entropy(own.label_smoothing)
+        meta = MetaLearner(loss, own.inner_rate, own.inner_steps)
+        kinds: dict[str, Objective] = {
+            MAML: meta.maml,
+            FIRST_ORDER: meta.first_order,
+            REPTILE: meta.reptile,
+        }
+        return kinds.get(own.method, from_loss(loss))
+
+    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
+        if self.crossfit.method == MULTI_TASK:
+            return summed(trainer.batcher(episodes))
+        parts = []
+        for episode in episodes:
+            rows, size = [*episode.supports, *episode.queries], len(episode.queries)
+            each = [
+                Episode(episode.task, [], rows[at : at + size]) for at in range(0, len(rows), size)
+            ]
+            parts.append(summed(trainer.batcher.alike(each)))
+        return Update(
+            [one for part in parts for one in part.episodes],
+            [tuple(part.batches) for part in parts],
+            sum(part.episodes[-1].nodes for part in parts),
+        )

@@ -1,0 +1,194 @@
+"""Trains the experts, and the router with them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Int
+
+from fidicl_jax.crosstask.crossfit.upstream import MULTI_TASK, CrossFit, summed
+from fidicl_jax.crosstask.experts import routing, vectors
+from fidicl_jax.crosstask.experts.settings import RANDOM, Experts
+from fidicl_jax.crosstask.experts.trained import NAME, OTHERS, Mixture
+from fidicl_jax.data.examples import Episode
+from fidicl_jax.data.store import Store, StoredTask
+from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.batch import Batch
+from fidicl_jax.fusion.core import AnyArray
+from fidicl_jax.fusion.loss import batch_loss
+from fidicl_jax.fusion.methods import Method
+from fidicl_jax.model import sharding
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.files import locate
+from fidicl_jax.model.method_file import read_params
+from fidicl_jax.model.record import Record
+from fidicl_jax.training.batching import Update
+from fidicl_jax.training.config import named
+from fidicl_jax.training.objectives import Objective, from_loss
+from fidicl_jax.training.params import OWN, Params, Skeleton, as_own, own_of
+from fidicl_jax.training.recipe import Recipe
+from fidicl_jax.training.trainer import Trainer
+
+
+class Routed(NamedTuple):
+    batch: Batch
+    token_task: Int[AnyArray, "rows length"]
+    node_task: Int[AnyArray, " nodes"]
+
+
+class ExpertTraining(Recipe):
+    name = NAME
+
+    def __init__(
+        self, experts: Experts, crossfit: CrossFit, store: Store, tasks: Sequence[StoredTask]
+    ) -> None:
+        if crossfit.method != MULTI_TASK:
+            raise InputError(f"experts learn by {MULTI_TASK}, not {crossfit.method}")
+        self._experts, self._crossfit, self._store, self._tasks = experts, crossfit, store, tasks
+        self._names, self.copies = [task.name for task in tasks], experts.count
+
+    def settings(self) -> dict[str, Any]:
+        return named(self._experts) | named(self._crossfit)
+
+    def skeleton(self, config: T5Config, method: Method) -> Skeleton:
+        own, shapes = self._experts, {}
+        if own.is_learnt:
+            width = own.width if own.vectors == RANDOM else min(own.width, len(self._tasks))
+            if own.vectors != RANDOM:
+                features = vectors.feature_count(own, config)
+                width = min(width, features)
+                shapes = {"projection/mean": (features,), "projection/basis": (features, width)}
+            shapes |= routing.router_shapes(own, width, len(routing.layer_names(config)))
+            shapes["vectors"] = len(self._tasks), width
+        return Skeleton(config, method, own.count, shapes)
+
+    def running(self, config: T5Config) -> T5Config:
+        encoder, decoder = (self.copies * n for n in (config.encoder_layers, config.decoder_layers))
+        return replace(config, encoder_layers=encoder, decoder_layers=decoder)
+
+    def rates(self, skeleton: Skeleton) -> dict[str, float]:
+        rates = {"router": self._experts.router_rate, "vectors": self._experts.vector_rate}
+        return {OWN + name: rates.get(name.partition("/")[0], 0) for name in skeleton.beside}
+
+    def start(self, trainer: Trainer, params: Params) -> Params:
+        experts, axes = self._experts, trainer.skeleton.axes
+        layers = {name: params[name] for name in params if "expert" in axes[name]}
+
+        def copied(layers: Params, key: Array) -> Params:
+            stacks = {n: jnp.repeat(x[:, None], experts.count, 1) for n, x in layers.items()}
+            keys = dict(zip(stacks, jax.random.split(key, len(stacks)), strict=True))
+            return {
+                n: x + experts.noise * jax.random.normal(keys[n], x.shape)
+                for n, x in stacks.items()
+            }
+
+        own = self._earlier(trainer.skeleton) if experts.routes_from else self._new(trainer, params)
+        where = {name: sharding.along(trainer.mesh, *axes[name]) for name in layers}
+        layers = jax.jit(copied, out_shardings=where)(
+            layers, jax.random.key(trainer.run.training.seed)
+        )
+        return params | layers | trainer.placed({n: x.astype(np.float32) for n, x in own.items()})
+
+    def objective(self, trainer: Trainer) -> Objective:
+        experts, skeleton = self._experts, trainer.skeleton
+        depth, layers = skeleton.config.encoder_layers, len(routing.layer_names(skeleton.config))
+
+        def loss(params: Params, routed: Routed, key: Array, step: Array) -> Array:
+            batch, own, (key, noise) = routed.batch, own_of(params), jax.random.split(key)
+            if experts.is_learnt:
+                logits = routing.router_logits(own, own["vectors"], experts.count)
+            else:
+                logits = jnp.asarray(routing.fixed_logits(experts, self._names, layers))
+
+            def shares(task: Array, example: Array) -> Array:
+                # By the example's number, so that its tokens go one way, however packed.
+                gumbel = jax.random.gumbel(jax.random.fold_in(noise, example), logits.shape[1:])
+                return routing.in_training(experts, logits[task], gumbel, step)
+
+            mixes = (
+                jax.vmap(jax.vmap(shares))(routed.token_task, batch.token_group)[:, :, :depth],
+                jax.vmap(shares)(routed.node_task, batch.node_groups[:, 1])[:, depth:],
+            )
+            return batch_loss(
+                skeleton.model(skeleton.cast(params, trainer.dtype)),
+                batch,
+                key,
+                remat=trainer.remat_for(batch.rows.ids.size),
+                smoothing=self._crossfit.label_smoothing,
+                mixes=mixes,
+            )
+
+        return from_loss(loss)
+
+    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
+        update = summed(trainer.batcher(episodes))
+        firsts = [one.first for one in update.episodes]
+        tasks = np.array([self._names.index(episode.task) for episode in episodes], np.int32)
+
+        def task_of(groups: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
+            return tasks[np.searchsorted(firsts, groups, "right") - 1]
+
+        routed = [
+            Routed(b, task_of(b.token_group), task_of(b.node_groups[:, 1])) for b in update.batches
+        ]
+        return update._replace(batches=routed)
+
+    def exported(
+        self, trainer: Trainer, params: Params, step: int
+    ) -> tuple[Params, dict[str, Any]]:
+        """The T5 has each layer's first expert."""
+        skeleton = trainer.skeleton
+        stacked = {name: x for name, x in params.items() if "expert" in skeleton.axes[name]}
+        own = {name: sharding.download(value) for name, value in own_of(params).items()}
+        system = {
+            "name": NAME,
+            "settings": asdict(self._experts),
+            "step": step,
+            "origin": trainer.run.model.pretrained and locate(trainer.run.model.pretrained).name,
+            "tasks": self._names,
+            "layers": routing.layer_names(skeleton.config),
+        }
+        mixture = Mixture(system, own)
+        system["routes"] = {
+            task: np.round(mixture.shares(task), 3).tolist() for task in self._names
+        }
+        others = as_own({OTHERS + name: x[:, 1:] for name, x in stacked.items()})
+        return params | {name: x[:, 0] for name, x in stacked.items()} | others, system
+
+    def _new(self, trainer: Trainer, params: Params) -> dict[str, np.ndarray]:
+        shapes, rng = trainer.skeleton.beside, np.random.default_rng(trainer.run.training.seed)
+        own = {
+            name: rng.normal(0, shape[1] ** -0.5, shape)
+            if name.endswith("weight")
+            else np.zeros(shape)
+            for name, shape in shapes.items()
+        }
+        if "projection/mean" in shapes:
+            model = Skeleton(trainer.skeleton.config).model(params)
+            features = np.stack(
+                [*map(vectors.Describer(model, self._store, self._experts), self._tasks)]
+            )
+            own |= vectors.projection(features, shapes["vectors"][1])
+            own["vectors"] = vectors.projected(features, own)
+        elif shapes:
+            own["vectors"] = rng.standard_normal(shapes["vectors"])
+        return own
+
+    def _earlier(self, skeleton: Skeleton) -> dict[str, np.ndarray]:
+        files = locate(str(self._experts.routes_from))
+        system = Record.from_files(files).system or {}
+        if system.get("name") != NAME:
+            raise InputError(f"{files.name} is not the export of a mixture of experts")
+        if system["tasks"] != self._names:
+            raise InputError(f"{files.name} learnt the routes of other tasks than this run's")
+        own = {n: x for n, x in read_params(files).items() if not n.startswith(OTHERS)}
+        if {name: value.shape for name, value in own.items()} != skeleton.beside:
+            raise InputError(
+                f"the router of {files.name} has another shape; keep its Experts.count, .router, "
+                ".hidden, .vectors and .width"
+            )
+        return own

@@ -1,0 +1,119 @@
+"""A trained mixture: its routes, and the T5 that each task gets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Float
+
+from fidicl_jax.crosstask.crossfit.scoring import ModelFor
+from fidicl_jax.crosstask.experts import routing, vectors
+from fidicl_jax.crosstask.experts.settings import RANDOM, Experts
+from fidicl_jax.data.store import Store, StoredTask
+from fidicl_jax.errors import InputError
+from fidicl_jax.model import sharding
+from fidicl_jax.model.checkpoint import Checkpoint, load_checkpoint
+from fidicl_jax.model.t5 import T5
+from fidicl_jax.training.params import Skeleton, params_of
+
+NAME = "experts"
+OTHERS = "experts/"  # in the side file: all but each layer's first
+
+Shares = Float[np.ndarray, "layers experts"]
+
+
+class Mixture:
+    """The routing alone."""
+
+    def __init__(
+        self, system: Mapping[str, Any], own: Mapping[str, np.ndarray], disable: Sequence[str] = ()
+    ) -> None:
+        self.experts, self._own, self._step = Experts(**system["settings"]), own, system["step"]
+        self.tasks: list[str] = system["tasks"]
+        self.layers: list[str] = system["layers"]
+        self._disabled = routing.disabling(disable, self.layers, self.experts.count)
+
+    def shares(
+        self,
+        task: str,
+        features: Float[np.ndarray, " features"] | None = None,
+        *,
+        hard: bool = False,
+    ) -> Shares:
+        """An unseen task goes by its `features`, or else by the mean of the tasks' vectors."""
+        if not self.experts.is_learnt:
+            logits = routing.fixed_logits(self.experts, [task], len(self.layers))
+        else:
+            table = self._own["vectors"]
+            vector = table[self.tasks.index(task)] if task in self.tasks else table.mean(0)
+            vector = vector if features is None else vectors.projected(features, self._own)
+            logits = routing.router_logits(self._own, vector[None], self.experts.count)
+        return routing.in_use(
+            self.experts, logits[0], self._step, self._disabled, hard=hard
+        ).astype(float)
+
+
+class Trained:
+    def __init__(self, checkpoint: Checkpoint, disable: Sequence[str] = ()) -> None:
+        self._system = checkpoint.record.system or {}
+        if self._system.get("name") != NAME:
+            raise InputError(f"{checkpoint.name} is not the export of a mixture of experts")
+        self._checkpoint, self._plain = checkpoint, Skeleton(checkpoint.model.config)
+        try:
+            self.mixture = Mixture(self._system, checkpoint.method_params, disable)
+            self._others = {
+                name: checkpoint.method_params[OTHERS + name]
+                for name, axes in self._plain.axes.items()
+                if "layer" in axes
+            }
+        except (KeyError, TypeError) as error:
+            raise InputError(f"the experts of {checkpoint.name} are incomplete: {error}") from None
+
+    def shares(self, task: StoredTask, store: Store, *, hard: bool = False) -> Shares:
+        experts, features = self.mixture.experts, None
+        if task.name not in self.mixture.tasks and experts.is_learnt and experts.vectors != RANDOM:
+            features = vectors.Describer(self._origin, store, experts)(task)
+        return self.mixture.shares(task.name, features, hard=hard)
+
+    def model(self, shares: Shares) -> T5:
+        """With hard routes it is a plain T5, which holds and runs only the chosen experts."""
+        config, params = self._plain.config, params_of(self._checkpoint.model)
+        hard = bool((shares.max(1) == 1).all())
+        skeleton = self._plain if hard else replace(self._plain, experts=shares.shape[1])
+        sides = dict(
+            zip(("encoder", "decoder"), np.split(shares, [config.encoder_layers]), strict=True)
+        )
+        mesh: Any = params["embedding"].sharding.mesh  # type: ignore[attr-defined]
+        for name, others in self._others.items():
+            first = sharding.download(params[name])
+            value = np.concatenate([first[:, None], others.astype(first.dtype)], 1)
+            if hard:
+                value = value[np.arange(len(value)), sides[name.partition("/")[0]].argmax(1)]
+            params[name] = sharding.upload(value, sharding.along(mesh, *skeleton.axes[name]))
+        model = skeleton.model(params)
+        for side, mix in () if hard else sides.items():
+            placed = sharding.upload(mix.astype(np.float32), sharding.along(mesh))
+            getattr(model, side).mix = nnx.data(nnx.Param(placed, axes=("layer", "expert")))
+        return model
+
+    @cached_property
+    def _origin(self) -> T5:
+        """The model that described the seen tasks."""
+        if not (name := self._system["origin"]):
+            raise InputError(
+                "this mixture began with random weights, so it cannot describe a new task"
+            )
+        return load_checkpoint(name).model
+
+
+def models_of(
+    checkpoint: Checkpoint, store: Store, disable: Sequence[str] = (), *, hard: bool = False
+) -> ModelFor:
+    """Each task's T5. Without experts, that is the checkpoint's own."""
+    if (checkpoint.record.system or {}).get("name") != NAME:
+        return lambda _: checkpoint.model
+    trained = Trained(checkpoint, disable)
+    return lambda member: trained.model(trained.shares(member.task, store, hard=hard))

@@ -1,0 +1,114 @@
+"""A table of experiments: each one's settings, and its score."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from fidicl_jax.data.tables import ReadOptions, Table, as_text, open_table
+from fidicl_jax.data.tables.columns import name_key
+from fidicl_jax.errors import InputError, quote, unknown, warn
+
+MAX_RECORDS, MAX_COLUMNS = 1_000_000, 200
+Cells = Shaped[np.ndarray, " records"]  # of text
+
+
+def number(text: str) -> float:
+    """NaN for anything but a finite number."""
+    try:
+        return value if math.isfinite(value := float(text)) else math.nan
+    except ValueError:
+        return math.nan
+
+
+def columns_of(table: Table) -> dict[str, Cells]:
+    if len(table) > MAX_RECORDS or len(table.columns) > MAX_COLUMNS:
+        raise InputError(
+            f"{table.path} is past the limit of {MAX_RECORDS:,} records and {MAX_COLUMNS} columns"
+        )
+    cells = np.array(
+        [[as_text(one).strip() for one in row.values.values()] for row in table], object
+    )
+    return dict(zip(table.columns, cells.T, strict=True))
+
+
+@dataclass(frozen=True)
+class Records:
+    columns: Mapping[str, Cells]  # all but the target
+    scores: Float[np.ndarray, " records"]
+
+    @classmethod
+    def read(
+        cls,
+        path: Path,
+        target: str,
+        options: ReadOptions,
+        keep: Sequence[str] = (),
+        drop: Sequence[str] = (),
+    ) -> "Records":
+        """`keep` and `drop` are like `task=avg_*`."""
+        table = open_table(path, {"target": [target]}, {}, options, MAX_RECORDS + 1)
+        columns, name = columns_of(table), table.found["target"]
+        cells = columns.pop(name)
+        records = cls(columns, np.array([number(cell) for cell in cells]))
+        wanted = np.ones(len(cells), bool)
+        for rules, matching in ((keep, True), (drop, False)):
+            for rule in rules:
+                wanted &= records.matches(rule) == matching
+        if (bad := wanted & np.isnan(records.scores) & (cells != "")).any():
+            where = next(row.where for row, found in zip(table, bad, strict=True) if found)
+            raise InputError(f"{where}: the target {name} is {quote(cells[bad][0])}, not a number")
+        if blank := int((wanted & (cells == "")).sum()):
+            warn(f"left out {blank:,} records whose {name} is blank")
+        return records.where(wanted & (cells != "")).checked(name)
+
+    def checked(self, target: str) -> "Records":
+        if not len(self.scores):
+            raise InputError(f"no record with a {target} is left")
+        if not np.ptp(self.scores):
+            raise InputError(f"the target {target} is constant, so there is nothing to predict")
+        if not self.columns:
+            raise InputError(f"there is no column but {target} to predict it from")
+        return self
+
+    def name(self, given: str) -> str:
+        """A column's, as the file spells it."""
+        found = [name for name in self.columns if name_key(name) == name_key(given)]
+        if not found:
+            raise unknown("column", given, self.columns)
+        return given if given in found else found[0]
+
+    def matches(self, rule: str) -> Bool[np.ndarray, " records"]:
+        name, equals, pattern = rule.partition("=")
+        if not equals:
+            raise InputError(f"a filter is COLUMN=VALUE, unlike {quote(rule)}")
+        return np.array([fnmatchcase(cell, pattern) for cell in self.columns[self.name(name)]])
+
+    def where(self, kept: Bool[np.ndarray, " records"]) -> "Records":
+        return Records(
+            {name: cells[kept] for name, cells in self.columns.items()}, self.scores[kept]
+        )
+
+    def groups(self, names: Sequence[str]) -> Int[np.ndarray, " records"]:
+        """Equal for records that agree in these columns."""
+        seen: dict[Any, int] = {}
+        lines = zip(
+            self.scores * 0, *(self.columns[self.name(name)] for name in names), strict=True
+        )
+        return np.array([seen.setdefault(line[1:], len(seen)) for line in lines])
+
+    def with_unrun(self, table: Table) -> "Records":
+        """The table's rows follow, with no scores. `table.found` names its columns."""
+        new = columns_of(table)
+        columns = {
+            name: np.append(
+                cells, new[table.found[name]] if name in table.found else [""] * len(table)
+            )
+            for name, cells in self.columns.items()
+        }
+        return Records(columns, np.append(self.scores, [np.nan] * len(table)))

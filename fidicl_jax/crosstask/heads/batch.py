@@ -1,0 +1,137 @@
+"""One task's examples as a batch, and its logits.
+
+Each kind of task comes down to decisions among candidates. A candidate is a token's state and a
+label: classes share a token, options share a label, and a tagger decides at each word.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from fidicl_jax.crosstask.heads.tasks import CHOICES, TAGS, HeadTable
+from fidicl_jax.data.examples import Example, Ids
+from fidicl_jax.fusion import core
+from fidicl_jax.fusion.core import NONE, AnyArray, Rows
+from fidicl_jax.fusion.packing import Packer, bucket, rows_needed
+from fidicl_jax.model.dropout import Dropout
+from fidicl_jax.model.t5 import T5
+from fidicl_jax.model.tokenizer import EOS, Tokenizer
+from fidicl_jax.training.params import Params
+
+_OPTION_TOKENS = 64
+
+
+class HeadBatch(NamedTuple):
+    rows: Rows
+    task: Int[AnyArray, "rows length"]  # whose embedding is added at a token, or NONE
+    token: Int[AnyArray, " candidates"]
+    weight_row: Int[AnyArray, " candidates"]
+    bias_row: Int[AnyArray, " candidates"]
+    decision: Int[AnyArray, " candidates"]  # the place of its first candidate
+    gold: Float[AnyArray, " candidates"]  # its weight in the loss
+
+
+class Decision(NamedTuple):
+    example: int
+    candidates: slice
+    gold: int | None
+
+
+class Built(NamedTuple):
+    batch: HeadBatch
+    segments: list[Ids]
+    decisions: list[Decision]
+
+
+@dataclass(frozen=True)
+class Builder:
+    table: HeadTable
+    tokenizer: Tokenizer
+    length: int  # the most tokens in a segment
+    shards: int
+
+    def __call__(
+        self, task: str, examples: Sequence[Example], embedded: Bool[np.ndarray, " examples"]
+    ) -> Built:
+        """Where `embedded` is false, the example goes without its task's embedding."""
+        kind, number = self.table[task].kind, list(self.table.heads).index(task)
+        labels = list(zip(self.table.weight_rows[task], self.table.bias_rows[task], strict=True))
+        groups = [self._segments(one, kind) for one in examples]
+        segments = [segment for group in groups for segment in group]
+        sizes = [len(segment) for segment in segments]
+        packer, length = Packer(segments), bucket(max(sizes), 128)
+        rows = packer.take(bucket(rows_needed(sizes, length), self.shards), length)
+        places = iter(packer.tokens([[segment] for segment in segments]))
+        tasks = np.full(rows.ids.size, NONE, np.int32)
+        lines: list[tuple[int, ...]] = []
+        decisions = []
+        for index, (example, group) in enumerate(zip(examples, groups, strict=True)):
+            tokens = list(islice(places, len(group)))
+            firsts = [one[0] for one in tokens]
+            tasks[firsts] = number if embedded[index] else NONE
+            asked = [(firsts, example.gold)]
+            if kind == TAGS:
+                asked = [([tokens[0][1 + at]], tag) for at, tag in self._words(example)]
+            for readers, gold in asked:
+                first = len(lines)
+                lines += [(token, *label, first) for token in readers for label in labels]
+                decisions.append(Decision(index, slice(first, len(lines)), gold))
+        size = bucket(len(lines), math.lcm(256, self.shards), 1)
+        lines += [(0, 0, 0, at) for at in range(len(lines), size)]
+        token, weight_row, bias_row, decision = np.array(lines, np.int32).T
+        right = np.zeros(size, np.float32)
+        right[[one.candidates.start + one.gold for one in decisions if one.gold is not None]] = 1
+        return Built(
+            HeadBatch(
+                rows, tasks.reshape(rows.ids.shape), token, weight_row, bias_row, decision, right
+            ),
+            segments,
+            decisions,
+        )
+
+    def _segments(self, example: Example, kind: str) -> list[Ids]:
+        """T5 has no class token, so a sentinel stands first."""
+        room = min(_OPTION_TOKENS, self.length // 2)
+        endings = [option[:room] for option in example.choices] if kind == CHOICES else [()]
+        return [
+            np.array(
+                [self.tokenizer.mark, *example.input[: self.length - 2 - len(end)], *end, EOS],
+                np.int32,
+            )
+            for end in endings
+        ]
+
+    def _words(self, example: Example) -> list[tuple[int, int | None]]:
+        """Each word's first token, and its tag if that is known."""
+        starts = [at for at, token in enumerate(example.input) if self.tokenizer.starts_word(token)]
+        tags: list[Any] = [int(number) for number in self.tokenizer.decode(example.target).split()]
+        if len(tags) != len(starts):  # a word that the tokenizer drops or splits
+            tags = [None] * len(starts)
+        return [pair for pair in zip(starts, tags, strict=True) if pair[0] < self.length - 2]
+
+
+def log_probs(
+    model: T5, own: Params, batch: HeadBatch, key: Array | None = None, **options: Any
+) -> Float[Array, " candidates"]:
+    numbers = jnp.arange(batch.task.size).reshape(batch.task.shape)
+    dropout = Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
+    added = jnp.where(batch.task[..., None] == NONE, 0, own["tasks"][batch.task])
+    states = core.gather(
+        core.encode(model, batch.rows, dropout, added=added, **options), batch.token
+    )
+    logits = (states * own["labels/weight"][batch.weight_row]).sum(1) + own["labels/bias"][
+        batch.bias_row
+    ]
+    peak = jax.ops.segment_max(jax.lax.stop_gradient(logits), batch.decision, len(logits))
+    logits -= peak[batch.decision]
+    return logits - jnp.log(
+        jax.ops.segment_sum(jnp.exp(logits), batch.decision, len(logits))[batch.decision]
+    )

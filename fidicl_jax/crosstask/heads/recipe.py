@@ -1,0 +1,99 @@
+"""Trains the encoder and its heads. Each episode is a batch of one task."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from fidicl_jax.crosstask.heads.batch import Builder, HeadBatch, log_probs
+from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
+from fidicl_jax.crosstask.heads.trained import NAME
+from fidicl_jax.data.examples import Episode
+from fidicl_jax.data.store import Store, StoredTask
+from fidicl_jax.errors import check_range
+from fidicl_jax.fusion.batch import LaidOut
+from fidicl_jax.fusion.methods import Method
+from fidicl_jax.model import sharding
+from fidicl_jax.model.config import T5Config
+from fidicl_jax.training.batching import Update
+from fidicl_jax.training.config import named
+from fidicl_jax.training.objectives import Objective, from_loss
+from fidicl_jax.training.params import OWN, Params, Skeleton, own_of
+from fidicl_jax.training.recipe import Recipe
+from fidicl_jax.training.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    length: int = 256
+    task_dropout: float = 0.1
+    rate: float = 1e-2  # of the heads and the task embeddings, which start at zero
+
+    def __post_init__(self) -> None:
+        check_range(self, 8, 1024, "length")
+        check_range(self, 0, 1, "task_dropout")
+        check_range(self, 0, math.inf, "rate")
+
+
+class HeadTraining(Recipe):
+    name = NAME
+
+    def __init__(self, heads: Heads, store: Store, tasks: Sequence[StoredTask]) -> None:
+        self._heads, self._tokenizer = heads, store.tokenizer
+        self.table = HeadTable(
+            [Head.of(store, task) for task in {t.name: t for t in tasks}.values()]
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return named(self._heads)
+
+    def skeleton(self, config: T5Config, method: Method) -> Skeleton:
+        return Skeleton(config, method, beside=self.table.shapes(config.d_model))
+
+    def running(self, config: T5Config) -> T5Config:
+        return replace(config, decoder_layers=0)
+
+    def rates(self, skeleton: Skeleton) -> dict[str, float]:
+        """The decoder is only carried along, so that the export is a whole T5."""
+        unused = {name: 0.0 for name in skeleton.axes if name.startswith(("decoder", "head"))}
+        return unused | {OWN + name: self._heads.rate for name in skeleton.beside}
+
+    def start(self, trainer: Trainer, params: Params) -> Params:
+        shapes = trainer.skeleton.beside
+        return params | trainer.placed({n: np.zeros(s, np.float32) for n, s in shapes.items()})
+
+    def objective(self, trainer: Trainer) -> Objective:
+        def loss(params: Params, batch: HeadBatch, key: Array, _: Array) -> Array:
+            model = trainer.skeleton.model(trainer.skeleton.cast(params, trainer.dtype))
+            remat = trainer.remat_for(batch.rows.ids.size)
+            return -(log_probs(model, own_of(params), batch, key, remat=remat) * batch.gold).sum()
+
+        return from_loss(loss)
+
+    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
+        build = Builder(
+            self.table, self._tokenizer, self._heads.length, sharding.batch_shards(trainer.mesh)
+        )
+        laid, batches = [], []
+        for episode in episodes:
+            # The rows seed this, so that a batch depends on its episode alone.
+            rng = np.random.default_rng(
+                [zlib.crc32(one.input.tobytes()) for one in episode.queries]
+            )
+            kept = rng.random(len(episode.queries)) >= self._heads.task_dropout
+            batch, segments, _ = build(episode.task, episode.queries, kept)
+            laid.append(LaidOut([segments], [], []))
+            batches.append(
+                batch._replace(gold=batch.gold / max(1, batch.gold.sum()) / len(episodes))
+            )
+        return Update(laid, batches, 1)
+
+    def exported(
+        self, trainer: Trainer, params: Params, step: int
+    ) -> tuple[Params, dict[str, Any]]:
+        heads = [head._asdict() for head in self.table.heads.values()]
+        return params, {"name": NAME, "length": self._heads.length, "heads": heads}

@@ -1,0 +1,132 @@
+import json
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+
+from fidicl_jax.crosstask.heads.batch import Builder
+from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
+from fidicl_jax.data import entailment
+from fidicl_jax.data.examples import Example
+from tests import stores
+
+GIN = "runs/heads_smoke.gin"
+WORDS = {"animal": ["dog", "cat", "horse", "hippopotamus"], "food": ["bread", "rice", "soup"]}
+KINDS = {"sort": "classes", "pick": "choices", "tag": "tags", "infer": "nli"}
+
+
+def made_up(kind, rng):
+    """Input, target and choices."""
+    names = list(WORDS)
+    labels = rng.choices(names, k=4)
+    words, filler = [rng.choice(WORDS[label]) for label in labels], rng.randrange(100, 200)
+    if kind == "classes":
+        return f"{words[0]} {filler}", labels[0], names
+    if kind == "tags":
+        return " ".join(words), " ".join(str(names.index(label)) for label in labels), names
+    if kind == "nli":
+        said = labels[0]
+        return (
+            entailment.question(str(filler), said),
+            entailment.VERDICTS[said == "food"],
+            entailment.VERDICTS,
+        )
+    options = [rng.choice(WORDS["animal"]), *rng.sample(WORDS["food"], 2)]
+    return str(filler), options[0], rng.sample(options, 3)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_questions():
+    """So small a model would take long to find the label in the real wording."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(entailment, "question", lambda text, label: f"{label} {text}")
+        yield
+
+
+@pytest.fixture(scope="module")
+def export(fidicl, store, tmp_path_factory):
+    rng, work = Random(0), tmp_path_factory.mktemp("heads")
+
+    def example(kind, row):
+        text, target, choices = made_up(kind, rng)
+        ids, answer, *options = (tuple(store.tokenizer.encode(x)) for x in (text, target, *choices))
+        gold = options.index(answer) if answer in options else None
+        return Example(np.array(ids), answer, tuple(options), gold, row=row)
+
+    for name, kind in KINDS.items():
+        splits = {split: [example(kind, n) for n in range(60)] for split in ("train", "validation")}
+        stores.add_task(store, name, splits)
+        store.write(name, replace(store.select(name).tasks[0], template=kind))
+    bind = [f"Episodes.mixtures={dict.fromkeys(KINDS, 1)}", f"Validation.tasks={list(KINDS)}"]
+    bind += [
+        "Training.steps=80",
+        "Validation.every=80",
+        "Episodes.count=4",
+        "Validation.limit=16",
+        "Optimizer.learning_rate=3e-2",
+    ]
+    assert fidicl("train", "--workdir", work, gin=GIN, bind=bind) == 0
+    return work / "export"
+
+
+def test_heads_with_one_set_of_labels_share_weights_but_not_biases():
+    heads = [
+        ("a", "classes", "xy"),
+        ("b", "classes", "yx"),
+        ("c", "tags", "xyz"),
+        ("d", "choices", ""),
+        ("e", "choices", ""),
+    ]
+    table = HeadTable([Head(*one) for one in heads])
+    assert table.weight_rows == {"a": [0, 1], "b": [1, 0], "c": [2, 3, 4], "d": [5], "e": [6]}
+    assert [row for rows in table.bias_rows.values() for row in rows] == list(range(9))
+
+
+def test_a_tagger_reads_each_words_first_token(checkpoint):
+    tokenizer = checkpoint.tokenizer
+    words = [tokenizer.encode(word) for word in ("hippopotamus", "🙂", "a", "dog")]
+    example = Example(np.concatenate(words), tuple(tokenizer.encode("1 0 0 1")))
+    build = Builder(HeadTable([Head("t", "tags", "xy")]), tokenizer, 64, 1)
+    batch, _, decisions = build("t", [example, example], np.array([True, False]))
+    read = [batch.rows.ids.ravel()[batch.token[one.candidates.start]] for one in decisions]
+    assert read == [word[0] for word in words] * 2
+    assert [one.gold for one in decisions] == [1, 0, 0, 1] * 2
+    assert batch.rows.ids[batch.task == 0].tolist() == [tokenizer.mark]
+
+
+def test_every_kind_of_head_learns(fidicl, export, capsys):
+    scores = json.loads((export.parent / "validation.jsonl").read_text())["tasks"]
+    assert list(scores) == list(KINDS)
+    assert min(scores.values()) > 0.8
+    assert fidicl("heads", "--model", export, "--score", "--task", "tag", "--limit", 16) == 0
+    assert "100.0%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "row", "expected"),
+    [
+        ("--task sort", {"text": "rice 101"}, "food"),
+        ("--task pick", {"text": "101", "choices": ["soup", "cat", "rice"]}, "cat"),
+        (
+            "--task tag",
+            {"text": "soup hippopotamus dog rice"},
+            ["food", "animal", "animal", "food"],
+        ),
+        ("--labels food,animal", {"text": "101"}, "animal"),
+    ],
+)
+def test_a_head_loads_by_name(fidicl, export, tmp_path, flags, row, expected):
+    (tmp_path / "in.jsonl").write_text(f'{json.dumps(row)}\n{{"text": ""}}\n')
+    files = "--queries", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"
+    assert fidicl("heads", "--model", export, *flags.split(), *files) == 0
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [one["prediction"] for one in rows] == [expected, None]
+
+
+def test_refusals(fidicl, export, tmp_path, capsys):
+    assert fidicl("heads", "--model", export, "--task", "sorts") == 1
+    assert "did you mean sort" in capsys.readouterr().err
+    prompted = ['Episodes.mixtures={"same": 1}', "Validation.tasks=[]"]
+    assert fidicl("train", "--workdir", tmp_path, gin=GIN, bind=prompted) == 1
+    assert "same is a prompted task" in capsys.readouterr().err
