@@ -9,6 +9,7 @@ from fidicl_jax.crosstask.crossfit.comparison import Entrant, compare
 from fidicl_jax.crosstask.crossfit.downstream import Downstream
 from fidicl_jax.crosstask.crossfit.partition import TASKS, Partition
 from fidicl_jax.crosstask.crossfit.upstream import CrossFit
+from fidicl_jax.crosstask.experts.settings import EQUAL
 from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.evaluation.gains import DIRECT
 from fidicl_jax.evaluation.summary import listed
@@ -17,7 +18,7 @@ from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
 from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import DEFAULT_MODEL, open_model
+from fidicl_jax.predict.settings import open_model
 from fidicl_jax.training.config import Model, Training
 
 
@@ -53,7 +54,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.output:
         raise InputError("name the result folder with --output")
     runtime.check_dtype(training.dtype, training=True)
-    direct = args.model or gin_files.bound(Model).get("pretrained") or DEFAULT_MODEL
+    direct = args.model or gin_files.bound(Model).get("pretrained")
+    if not direct:
+        raise InputError("name the model to fine-tune directly with --model")
     entrants = [Entrant(DIRECT, direct), *map(_entrant, args.upstream)]
     entrants += [_entrant(text)._replace(in_context=True) for text in args.in_context]
     if len({one.name for one in entrants}) < len(entrants):
@@ -62,9 +65,13 @@ def run(args: argparse.Namespace) -> None:
     for one, other in zip(entrants[1:], others, strict=True):
         if other.fingerprint != tokenizer.fingerprint:
             raise InputError(f"{one.model} has another tokenizer than {direct}")
-    data.find_methods(
-        Record.from_files(locate(one.model)).fusion for one in entrants if one.in_context
-    )
+    for one in entrants:
+        record = Record.from_files(locate(one.model))
+        data.find_methods([record.fusion] * one.in_context)
+        if (record.system or {}).get("settings", {}).get("selection") == EQUAL:
+            raise InputError(
+                f"{one.model} weighs its experts equally, so it has no route to fine-tune"
+            )
     hardware.join(args)
     mesh = run_setup.make_hardware(args).for_inference()
 
@@ -81,7 +88,9 @@ def run(args: argparse.Namespace) -> None:
         partial(open_model, dtype=training.dtype, mesh=mesh, whole=True),
     )
     track = partial(terminal.progress, unit="samples")
-    compare(entrants, load, store, members, crossfit.seeds, settings, output, left_out, track)
+    compare(
+        entrants, load, store, members, args.part, crossfit.seeds, settings, output, left_out, track
+    )
     if hosts.is_first():
         report.print_gains(output)
         terminal.say(f"Wrote {output}. For charts: fidicl report {output}")

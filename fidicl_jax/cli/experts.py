@@ -38,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = open_model(args.model, dtype, whole=True)
     trained = Trained(checkpoint, args.disable)
     mixture, hard = trained.mixture, bool(args.output)
+    if lacking := [name for name in args.tasks or () if not registered(name)]:
+        raise InputError(f"CrossFit's {lacking[0]} has no registered task")
     names, members = [registered(name) or name for name in args.tasks or mixture.tasks], []
     if args.score or set(names) - set(mixture.tasks):
         store = data.open_store(

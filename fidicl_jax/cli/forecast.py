@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fidicl_jax.cli import options, terminal
 from fidicl_jax.crosstask.forecast import bigbench, validation
-from fidicl_jax.crosstask.forecast.baselines import BASELINES, Learner
+from fidicl_jax.crosstask.forecast.baselines import BASELINES, BY_SYSTEM, Learner
 from fidicl_jax.crosstask.forecast.features import Problem
 from fidicl_jax.crosstask.forecast.mlp import Mlp
 from fidicl_jax.crosstask.forecast.records import MAX_RECORDS, Records, number
@@ -97,6 +97,7 @@ def run(args: argparse.Namespace) -> None:
         name for key in ("subtask", "task") for name in records.columns if name_key(name) == key
     ]
     task = records.name(args.task_column) if args.task_column else next(iter(usual), None)
+    terminal.say(f"Features: {', '.join(names)}.")
     problem, first = Problem.of(records, names, task), next(iter(learners.values()))
     found: dict[str, Any] = {"records": len(records.scores), "features": names}
     if args.small_bench:
@@ -183,7 +184,11 @@ def _predict(
             )
         if texts:
             warn(f"no record has the {name} {quote(texts[0])}, so the forecast knows nothing of it")
-    values = validation.predict_unrun(Problem.of(whole, names, task), learner)
+    problem = Problem.of(whole, names, task)
+    systems = problem.system if learner in map(BASELINES.get, BY_SYSTEM) else None
+    if systems is not None and (strange := (systems[count:] > systems[:count].max()).sum()):
+        warn(f"{strange:,} rows mix their settings anew, so this predictor goes by the task alone")
+    values = validation.predict_unrun(problem, learner)
     with write_beside(as_path(args.output), table, {"prediction": pa.float64()}) as write:
         for row, value in zip(table, values.tolist(), strict=True):
             write(row, value)

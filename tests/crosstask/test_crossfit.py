@@ -153,3 +153,17 @@ def test_upstream_then_downstream(fidicl, tmp_path, capsys, steps):
     assert fidicl("crossfit", *flags, "--limit", 3, gin=gin, bind=grid) == 1
     assert "limit has changed" in capsys.readouterr().err
     assert (out / "crossfit.json").read_text() == before
+
+
+def test_test_rows_stay_out_of_the_samples_when_there_is_no_validation_split(store):
+    stores.add_task(store, "train_only", {"train": stores.examples(400)})
+    (member,) = Partition(test=["train_only"]).members(store, "test")
+    drawn = samples("", store.open(member.task, "train"), store.tokenizer, [13, 7])
+    taken = {row for sample in drawn for row in sample.pooled}
+    assert {row.row for row in member.test_rows(store, None, [13, 7])} == {*range(400)} - taken
+
+
+@pytest.mark.parametrize("name", PARTITIONS)
+def test_no_published_task_is_on_both_sides(name):
+    partition = Partition(name=name)
+    assert not {*partition.names("train")} & {*partition.names("dev"), *partition.names("test")}

@@ -148,3 +148,14 @@ def test_bad_records(tmp_path, capsys, scores, flags, cause):
     records = write(tmp_path / "r.csv", [{"task": n, "score": one} for n, one in enumerate(scores)])
     assert main(["forecast", "--records", str(records), *flags.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_other_spellings_are_the_same_setting(forecast, tmp_path):
+    rows = [
+        {"task": t, "shots": k, "score": 5 * len(t) + k}
+        for t, k in product(["rte", "café"], range(6))
+    ]
+    flags = "--predictors", "offsets", "--folds", 3
+    clean = forecast(write(tmp_path / "clean.csv", rows), *flags)
+    rows[1]["task"], rows[7]["task"], rows[8]["shots"] = "RTE", "cafe\u0301", "2.0"
+    assert forecast(write(tmp_path / "typed.csv", rows), *flags) == clean

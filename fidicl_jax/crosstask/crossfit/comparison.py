@@ -33,6 +33,7 @@ def compare(
     load: Callable[[str], Checkpoint],
     store: Store,
     members: Sequence[Member],
+    part: str,
     seeds: Sequence[int],
     settings: Downstream,
     folder: Path,
@@ -52,7 +53,9 @@ def compare(
             "dtype": checkpoint.model.dtype_name,
             "fusion": fusion,
         }
-        new = Comparison(asdict(settings), {entrant.name: about}, tasks, list(left_out))
+        new = Comparison(
+            asdict(settings) | {"part": part}, {entrant.name: about}, tasks, list(left_out)
+        )
         done = hosts.from_first(lambda: new.merge_into(folder).done(entrant.name))  # noqa: B023
         waiting = [(one, seed) for one in members for seed in seeds if [one.name, seed] not in done]
         results = _results(checkpoint, fusion, store, waiting, settings)

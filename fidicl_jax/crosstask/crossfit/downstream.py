@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from fidicl_jax.crosstask.crossfit.partition import Member
 from fidicl_jax.crosstask.crossfit.scoring import SEARCH, score
 from fidicl_jax.data.examples import Example
-from fidicl_jax.data.few_shot import samples
+from fidicl_jax.data.few_shot import SEEDS, samples
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, check_range
 from fidicl_jax.fusion.beams import Search
@@ -71,7 +71,7 @@ class Trial:
         file, self._settings = store.open(member.task, member.task.few_shot_split), settings
         (sample,) = samples(member.name, file, store.tokenizer, [seed])
         self.train, self.dev = ([file[row] for row in rows] for rows in sample)
-        self.test: list[Example] = member.test_rows(store, settings.limit)
+        self.test: list[Example] = member.test_rows(store, settings.limit, [*SEEDS, seed])
         self._score = partial(
             score, metric=member.metric, tokenizer=store.tokenizer, search=settings.search
         )

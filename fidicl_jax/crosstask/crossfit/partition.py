@@ -15,11 +15,12 @@ import numpy as np
 
 from fidicl_jax.crosstask.crossfit.metrics import METRICS
 from fidicl_jax.data.examples import Example
-from fidicl_jax.data.few_shot import classes_of
+from fidicl_jax.data.few_shot import SEEDS, classes_of, samples
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, check_range, unknown
 
 PARTS = ("train", "dev", "test")
+_SPARE_ROWS = 1000
 
 
 class Published(NamedTuple):
@@ -37,9 +38,21 @@ class Member(NamedTuple):
     task: StoredTask
     metric: str
 
-    def test_rows(self, store: Store, limit: int | None) -> list[Example]:
-        file = store.open(self.task, "validation")
-        return [file[i] for i in sorted(np.random.default_rng(0).permutation(len(file))[:limit])]
+    def test_rows(
+        self, store: Store, limit: int | None, seeds: Sequence[int] = SEEDS
+    ) -> list[Example]:
+        """With no validation split, training rows that are in none of these seeds' samples."""
+        own = "validation" in self.task.splits
+        file = store.open(self.task, "validation" if own else self.task.few_shot_split)
+        order = np.random.default_rng(0).permutation(len(file)).tolist()
+        if not own:
+            drawn = samples(self.name, file, store.tokenizer, seeds)
+            taken = {row for sample in drawn for row in sample.pooled}
+            if not (order := [row for row in order if row not in taken][:_SPARE_ROWS]):
+                raise InputError(
+                    f"{self.name} has no validation split, and no training row to spare"
+                )
+        return [file[row] for row in sorted(order[:limit])]
 
 
 def registered(name: str) -> str | None:
@@ -85,6 +98,8 @@ class Partition:
         if part not in PARTS:
             raise unknown("part of a partition", part, PARTS)
         lists = PARTITIONS[self.name] if self.name else vars(self)
+        if part == "train" and not self.pool:  # one published partition has a task on both sides
+            return [name for name in lists[part] if name not in (*lists["dev"], *lists["test"])]
         return self.pool or lists[part] or (lists["dev"] if part == "test" else ())
 
     def missing(self, part: str) -> list[str]:

@@ -79,6 +79,7 @@ def _trees(kind: Any, problem: Problem, train: Mask, _: Mask, **options: Any) ->
     return kind(random_state=0, **options).fit(matrix[train], problem.scores[train]).predict(matrix)
 
 
+BY_SYSTEM = ("offsets", "factors", "task-neighbours", "system-neighbours")
 BASELINES: dict[str, Learner] = {
     "offsets": _offsets,
     "factors": _factors,

@@ -13,8 +13,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 from fidicl_jax.data.tables import ReadOptions, Table, as_text, open_table
 from fidicl_jax.data.tables.columns import name_key
 from fidicl_jax.errors import InputError, quote, unknown, warn
+from fidicl_jax.predict.task import label_key
 
 MAX_RECORDS, MAX_COLUMNS = 1_000_000, 200
+_SUMMARIES = ("total", "sum", "mean", "average")
 Cells = Shaped[np.ndarray, " records"]  # of text
 
 
@@ -26,6 +28,18 @@ def number(text: str) -> float:
         return math.nan
 
 
+def _value(text: str) -> float | str:
+    """So that 5 and 5.0 are one setting."""
+    return text if math.isnan(value := number(text)) else value
+
+
+def _one_spelling(cells: Cells) -> Cells:
+    """Values that differ only in case or Unicode form are spelt as the first of them."""
+    first: dict[str, str] = {}
+    spelt = {cell: first.setdefault(label_key(cell), cell) for cell in dict.fromkeys(cells)}
+    return np.array([spelt[cell] for cell in cells], object)
+
+
 def columns_of(table: Table) -> dict[str, Cells]:
     if len(table) > MAX_RECORDS or len(table.columns) > MAX_COLUMNS:
         raise InputError(
@@ -34,7 +48,7 @@ def columns_of(table: Table) -> dict[str, Cells]:
     cells = np.array(
         [[as_text(one).strip() for one in row.values.values()] for row in table], object
     )
-    return dict(zip(table.columns, cells.T, strict=True))
+    return dict(zip(table.columns, map(_one_spelling, cells.T), strict=True))
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,8 @@ class Records:
         if (bad := wanted & np.isnan(records.scores) & (cells != "")).any():
             where = next(row.where for row, found in zip(table, bad, strict=True) if found)
             raise InputError(f"{where}: the target {name} is {quote(cells[bad][0])}, not a number")
+        if wanted[-1] and any(one[-1].casefold() in _SUMMARIES for one in columns.values()):
+            warn(f"{path}: the last row looks like a summary, but counts as a record; see --drop")
         if blank := int((wanted & (cells == "")).sum()):
             warn(f"left out {blank:,} records whose {name} is blank")
         return records.where(wanted & (cells != "")).checked(name)
@@ -97,10 +113,9 @@ class Records:
     def groups(self, names: Sequence[str]) -> Int[np.ndarray, " records"]:
         """Equal for records that agree in these columns."""
         seen: dict[Any, int] = {}
-        lines = zip(
-            self.scores * 0, *(self.columns[self.name(name)] for name in names), strict=True
-        )
-        return np.array([seen.setdefault(line[1:], len(seen)) for line in lines])
+        columns = [map(_value, self.columns[self.name(name)]) for name in names]
+        lines = zip(*columns, strict=True) if columns else [()] * len(self.scores)
+        return np.array([seen.setdefault(line, len(seen)) for line in lines])
 
     def with_unrun(self, table: Table) -> "Records":
         """The table's rows follow, with no scores. `table.found` names its columns."""
@@ -111,4 +126,5 @@ class Records:
             )
             for name, cells in self.columns.items()
         }
+        columns = {name: _one_spelling(cells) for name, cells in columns.items()}
         return Records(columns, np.append(self.scores, [np.nan] * len(table)))

@@ -41,7 +41,11 @@ class SmallBench:
         def best(sets: Iterable[Iterable[str]], count: int) -> list[Tasks]:
             distinct = list(dict.fromkeys(tuple(sorted(one)) for one in sets))
             values = (self.value(one, dev, test)[0] for one in distinct)
-            order = np.argsort(-np.array(list(track(values, len(distinct)))), kind="stable")
+            if np.isnan(found := np.array(list(track(values, len(distinct))))).all():
+                raise InputError(
+                    f"the family {dev} has too few different scores to guide the search"
+                )
+            order = np.argsort(-found, kind="stable")
             return [distinct[place] for place in order[:count]]
 
         def grown(chosen: Tasks) -> list[Tasks]:
