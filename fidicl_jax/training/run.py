@@ -101,14 +101,16 @@ class Run:
         self._trainer = trainer = Trainer(
             config, model, layout, self.mesh, dtype, memory, cpu=cpu, recipe=self.recipe
         )
+        largest = trainer.batcher.largest
+        batches = f"; micro-batches of up to {largest.rows} rows of {largest.length} tokens"
+        batches += f", recomputing {trainer.remat.name.lower()}" if trainer.remat else ""
         log.info(
-            "%s %s on %s, in %s; micro-batches of up to %d rows of %d tokens%s.",
+            "%s %s on %s, in %s%s.",
             f"Resuming from step {start:,} of" if start else "Training",
             self.recipe.name or config.episodes.fusion,
             " x ".join(f"{axis} {size}" for axis, size in self.mesh.shape.items()),
             dtype.name,
-            *trainer.batcher.largest[:2],
-            f", recomputing {trainer.remat.name.lower()}" if trainer.remat else "",
+            "" if self.recipe.name else batches,  # a recipe may make its own
         )
         if start:
             state = self._checkpoints.state(start, trainer.step.abstract)
