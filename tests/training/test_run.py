@@ -177,6 +177,7 @@ def assert_same_last_weights(*folders):
         np.testing.assert_array_equal(first[name], second[name])
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_stop_together(command, unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
