@@ -13,7 +13,7 @@ from benchmarks import common, rte
 from fidicl_jax.bench.cost import scoring_flops
 from fidicl_jax.data.examples import Example
 from fidicl_jax.model import runtime
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
 
 
 def spread(queries: Sequence[str], count: int) -> list[str]:

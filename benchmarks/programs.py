@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import jax
 
 from benchmarks.common import arguments
-from fidicl_jax import accelerators
 from fidicl_jax.bench.cost import decoder_flops, encoder_flops, passes_flops
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.data.examples import Example, Ids
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
 from fidicl_jax.evaluation.runner import Plan
@@ -26,6 +25,7 @@ from fidicl_jax.fusion.planner import FewShapesPlanner, Planner
 from fidicl_jax.model import attention, sharding
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.training import accelerators
 
 BASE = T5Config(
     vocab_size=32128,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks import common, rte
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
 
 
 def main() -> None:

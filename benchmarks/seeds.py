@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from benchmarks import common
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.data.paper import SEEDS
 from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
 
 TASK = "super_glue_rte_GPT_3_style"
 

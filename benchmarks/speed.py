@@ -12,10 +12,9 @@ import numpy as np
 from benchmarks import common, peers, rte
 from fidicl_jax.bench.cost import scoring_flops
 from fidicl_jax.bench.rounds import Trial, alternate
-from fidicl_jax.cli import terminal
 from fidicl_jax.data.examples import Example
 from fidicl_jax.model import runtime
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
 
 FEW = 32
 Score = Callable[[Sequence[str]], np.ndarray]
@@ -67,7 +66,7 @@ def main() -> None:
     trials.append(trial("CTranslate2 zero-shot int8", converted))
 
     ceiling = partial(runtime.matmul_ceiling, "float32", 0.5)
-    for row in alternate(trials, args.rounds, ceiling, partial(terminal.progress, unit="trials")):
+    for row in alternate(trials, args.rounds, ceiling):
         name, scores = row["name"], found[row["name"]]
         exact = found[f"fidicl-jax {'fid' if ' fid' in name else 'zero-shot'} float32"]
         line = f"{name:<42}{row['rate']:6.2f} queries/s, scores within "

@@ -23,7 +23,6 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common import arguments
-from fidicl_jax import accelerators
 from fidicl_jax.cli import (
     gin_files,
     run_setup,  # noqa: F401  (for the names that a gin file holds)
@@ -34,6 +33,7 @@ from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.training import accelerators
 from fidicl_jax.training.config import Episodes, Model, RunConfig
 from fidicl_jax.training.loop import updates
 from fidicl_jax.training.trainer import Trainer

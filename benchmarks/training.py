@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSeq2SeqLM
 
 from benchmarks.common import arguments
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.fusion.batch import LaidOut
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import runtime, sharding
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
 from fidicl_jax.training.config import Episodes, Model, RunConfig, Training
 from fidicl_jax.training.feed import draw, updates
 from fidicl_jax.training.loop import Loop

@@ -5,24 +5,25 @@ from typing import Any
 
 from fidicl_jax.errors import FidiclWarning, InputError
 
-# Imported on first use, so that `import fidicl_jax` does not start JAX.
-_LAZY = {
+# Each is imported on first use, so that `import fidicl_jax` does not start JAX.
+_MODULES = {
+    "Experiment": "config.experiment",
     "FewShotClassifier": "predict.classifier",
     "add_method": "fusion.methods",
     "export_checkpoint": "model.checkpoint",
     "load_checkpoint": "model.checkpoint",
+    "load_config": "config.experiment",
 }
-__all__ = [
-    "FewShotClassifier",
-    "FidiclWarning",
-    "InputError",
-    "add_method",
-    "export_checkpoint",
-    "load_checkpoint",
-]
+__all__ = ["FidiclWarning", "InputError", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("fidicl-jax")
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,7 +1,6 @@
 """How the package tells a user that something is wrong."""
 
 import difflib
-import math
 import warnings
 from collections.abc import Iterable
 
@@ -30,12 +29,3 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name, names, n=3, cutoff=0.6 if len(names) <= 12 else 0.3)
     hint = f"did you mean {' or '.join(nearest)}?" if nearest else f"choose {', '.join(names[:12])}"
     return InputError(f"unknown {kind} {quote(name)}; {hint}")
-
-
-def check_range(settings: object, least: float, most: float, *names: str) -> None:
-    """Of the named fields of `settings`, those that are not None."""
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not least <= value <= most:
-            bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-            raise InputError(f"{type(settings).__name__}.{name} must be {bounds}, not {value}")

@@ -11,9 +11,9 @@ from typing import Any
 import platformdirs
 
 from fidicl_jax.errors import InputError, quote, unknown
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 from fidicl_jax.launch import job
 from fidicl_jax.launch.shell import Shell
-from fidicl_jax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 FIDICL = (sys.executable, "-m", "fidicl_jax")

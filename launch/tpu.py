@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
 
-from fidicl_jax import accelerators
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.launch import job
 from fidicl_jax.launch.launches import JOINING, NO_STORE, Launch, Need, check_joins, check_needs
@@ -14,6 +13,7 @@ from fidicl_jax.launch.pod import ACTIVE, ARCHIVE, ENDED, Pod, Request
 from fidicl_jax.launch.shell import Shell, ToolError
 from fidicl_jax.launch.tree import Tree
 from fidicl_jax.launch.watcher import NEWS
+from fidicl_jax.training import accelerators
 
 _OUTPUTS = (
     *("--workdir", "--output", "--publish", "--save-classifier"),

@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 
 import fidicl_jax
-from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
+from fidicl_jax.io.atomic import replacing
 from fidicl_jax.launch import shell
 
 _OF_A_CLONE = {Path("constraints.txt"), Path("launch/install.sh"), Path("launch/job.py")}

@@ -22,11 +22,11 @@ import tasksource
 from tasksource.access import RAW_BUILDERS, _format_loader_kwargs, pin_hf_urls
 from tasksource.preprocess import dotgetter
 
-from fidicl_jax.atomic import naming_full_disk
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, unknown
-from fidicl_jax.identity import text_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.atomic import naming_full_disk
+from fidicl_jax.io.identity import text_of
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks.hub import HubSet, Unreachable, asking, raise_if_passing
 from fidicl_jax.tasks.recasts import RECASTS, Schema
 from fidicl_jax.tasks.rows import Absent, FileRows, RawRow, files_version

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import joblib
 import numpy as np
@@ -20,8 +19,9 @@ from fidicl_jax.data.examples import Example
 from fidicl_jax.data.provenance import content_of, stamps_of
 from fidicl_jax.data.store import Manifest, Receipt, Sources, Store, StoredTask
 from fidicl_jax.errors import InputError, warn
-from fidicl_jax.identity import key_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io import progress
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.tasks import catalog
 from fidicl_jax.tasks.foreign import ForeignSource
@@ -33,7 +33,6 @@ from fidicl_jax.tasks.source import Text, TextSource
 RENDERING = 1
 _UNKNOWN_SAMPLE = 200  # rows
 _REQUESTS_AT_ONCE = 8
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 def build(
@@ -43,7 +42,6 @@ def build(
     max_rows: int | None = None,
     skip_absent: bool = False,
     workers: int = 1,
-    track: Track = lambda items, total: items,
     revisions: Mapping[str, str] = {},
     refresh: bool = False,
     common: Sources = Sources(),  # noqa: B008
@@ -70,7 +68,7 @@ def build(
     theirs = store if count == 1 else Store(store.root, store.tokenizer)
     jobs = (job(theirs, name, sources[name], *one, pins) for name, one in plan.jobs())
     done = joblib.Parallel(count, return_as="generator")(jobs)
-    for name, task, rebuilt in track(done, len(plan.keys)):
+    for name, task, rebuilt in progress.track(done, len(plan.keys), "tasks"):
         if isinstance(task, Absent):  # some only show once they are read
             absent[name] = task
             _check_absent(absent, len(sources), skip_absent)

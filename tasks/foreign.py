@@ -7,7 +7,7 @@ from typing import Any
 import seqio
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import key_of
+from fidicl_jax.io.identity import key_of
 from fidicl_jax.tasks.rows import RawRow
 from fidicl_jax.tasks.source import Text, TextSource
 

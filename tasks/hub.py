@@ -19,11 +19,11 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, http_backoff
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.data.provenance import read_pin, write_pin
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.identity import key_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks.rows import Absent
 
 # `datasets` keeps a download and its rows as Arrow, and the store then keeps their tokens.

@@ -9,8 +9,8 @@ from fidicl_jax.data import paper
 from fidicl_jax.data.store import SupportSets
 from fidicl_jax.data.tables import as_text, open_table
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import key_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks.hub import HubSet
 from fidicl_jax.tasks.p3 import P3Source, config_name
 from fidicl_jax.tasks.registry import add_mixture, add_task

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_url
 from jaxtyping import Int
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import key_of
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.identity import key_of
 from fidicl_jax.tasks import hub
 from fidicl_jax.tasks.hub import Cost, HubSet, Unreachable
 from fidicl_jax.tasks.rows import Absent, RawRow

@@ -17,12 +17,12 @@ import jinja2
 import yaml
 from jinja2.runtime import Context
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.data.store import file_hash
 from fidicl_jax.data.templates import Sandbox, Template
 from fidicl_jax.errors import InputError, quote, unknown
-from fidicl_jax.identity import text_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.identity import text_of
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks.rows import RawRow, mirror
 from fidicl_jax.tasks.source import Text
 

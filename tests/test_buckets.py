@@ -12,13 +12,13 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from fidicl_jax import FewShotClassifier, InputError, export_checkpoint, load_checkpoint
-from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.cli.main import main
 from fidicl_jax.evaluation.results import ResultFolder
+from fidicl_jax.io.atomic import check_writable, replacing
+from fidicl_jax.io.paths import as_path, is_remote, matching
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
-from fidicl_jax.paths import as_path, is_remote, matching
 from tests import stores
 
 
@@ -48,7 +48,7 @@ def test_local_names_stay_plain_paths(tiny_folder):
     assert as_path("file:///a/b") == as_path("/a/b") == Path("/a/b")
     assert not any(map(is_remote, ["file:///a", "a/b://c", "org/model", Path("a")]))
     assert locate(f"file://{tiny_folder}").name == str(tiny_folder)
-    script = "import sys, fidicl_jax.versioned; sys.exit('fsspec' in sys.modules)"
+    script = "import sys, fidicl_jax.io.versioned; sys.exit('fsspec' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -14,7 +14,7 @@ from fidicl_jax.crosstask.experts.settings import Experts
 from fidicl_jax.crosstask.heads.recipe import Heads
 from fidicl_jax.data import store
 from fidicl_jax.fusion.methods import METHODS, Method, identity_of
-from fidicl_jax.identity import changed_settings, key_of, settings_of, text_of
+from fidicl_jax.io.identity import changed_settings, key_of, settings_of, text_of
 from fidicl_jax.model import hf_config
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.training.config import Episodes, Model, RunConfig

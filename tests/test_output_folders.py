@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from fidicl_jax.cli import modules, task_setup
-from fidicl_jax.cli.journal import claimed
 from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.io import modules
+from fidicl_jax.io.lock import FolderLock
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.training.lock import FolderLock
+from fidicl_jax.predict.journal import claimed
 from tests import stores
 
 MODEL = Path(__file__).parent / "released/ff060b6/model"
@@ -52,7 +52,7 @@ CROSSFIT = f"crossfit --gin_file crossfit.gin --model model --output out {DATA}"
 def fidicl(tmp_path, monkeypatch, capsys):
     """Gives the status and the messages. Each command loads its modules anew, as a process does."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(task_setup, "has_extra", lambda: False)
+    monkeypatch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
     shutil.copytree(MODEL, "model", ignore=shutil.ignore_patterns("fidicl.json"))
     store = stores.Store(Path("store"), Tokenizer.from_folder(MODEL))
     stores.add_task(store, "few", {"train": stores.examples(60), "validation": stores.examples(4)})

@@ -78,7 +78,7 @@ def _timed(trial: Trial, *, tiny: bool) -> Row:
     def ceiling() -> runtime.Ceiling:
         return runtime.Ceiling(*(x * jax.device_count() for x in runtime.matmul_ceiling(_dtype())))
 
-    return alternate([trial], 1 if tiny else _ROUNDS, ceiling, lambda turns, _: turns)[0]
+    return alternate([trial], 1 if tiny else _ROUNDS, ceiling)[0]
 
 
 def _queries(*, tiny: bool) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from fidicl_jax.bench.rounds import Figures
-from fidicl_jax.evaluation.report.axes import Scale
+from fidicl_jax.report.axes import Scale
 
 _Column = tuple[str, Callable[[Any], str]]
 _COLUMNS: Mapping[str, _Column] = {

@@ -1,16 +1,16 @@
 """Runs trials in turn, with the device's ceiling between them, since a machine's speed drifts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import median
 from typing import Any
 
 from fidicl_jax.bench.meter import measured, release_memory
+from fidicl_jax.io import progress
 from fidicl_jax.model.runtime import Ceiling
 
 Figures = dict[str, Any]
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Trial:
 
 
 def alternate(
-    trials: Sequence[Trial], rounds: int, ceiling: Callable[[], Ceiling], track: Track
+    trials: Sequence[Trial], rounds: int, ceiling: Callable[[], Ceiling]
 ) -> list[Figures]:
     """Each trial's medians. A round before them compiles, and is not counted."""
     found: list[list[dict[str, float]]] = [[] for _ in trials]
     turns, after = product(range(rounds + 1), range(len(trials))), ceiling()
-    for _, index in track(turns, (rounds + 1) * len(trials)):
+    for _, index in progress.track(turns, (rounds + 1) * len(trials), "trials"):
         release_memory()
         with measured() as reading:
             figures = trials[index].run()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from fidicl_jax.bench.agreement import kernel_errors
-from fidicl_jax.bench.rounds import Figures, Track, Trial, alternate
+from fidicl_jax.bench.rounds import Figures, Trial, alternate
 from fidicl_jax.bench.scoring import Scoring, break_even, relative_time
 from fidicl_jax.bench.training import training_trial
 from fidicl_jax.bench.workload import SHOTS, Workload
@@ -46,12 +46,12 @@ class Suite:
         if not all(1 <= count <= MAX_SHOTS for count in self.shots):
             raise InputError(f"--shots takes whole numbers from 1 to {MAX_SHOTS:,}")
 
-    def prediction(self, model: T5, workload: Workload, track: Track, found: Figures) -> None:
+    def prediction(self, model: T5, workload: Workload, found: Figures) -> None:
         """Fills in `found` part by part, so that one that fails does not lose those before it."""
         engine = Engine(model)
         usual = 48 if jax.default_backend() == "cpu" else 2048 * engine.mesh.size
         scoring = Scoring(engine, workload, self.queries or usual)
-        rows = self._run(self._speed_trials(scoring), model.dtype_name, engine.mesh, track)
+        rows = self._run(self._speed_trials(scoring), model.dtype_name, engine.mesh)
         for row in rows:
             row["relative_time"] = relative_time(row, rows[0], len(workload.queries))
         found[SPEED] = rows
@@ -60,9 +60,9 @@ class Suite:
             count = min(self.queries or _LATENCY_QUERIES, _LATENCY_QUERIES)
             found[LATENCY] = [scoring.latency(name, count) for name in names]
         if KERNELS in self.parts:
-            found[KERNELS] = self._kernels(scoring, track)
+            found[KERNELS] = self._kernels(scoring)
         if FINETUNE in self.parts:
-            (tuned,) = self._run([scoring.fine_tuning()], model.dtype_name, engine.mesh, track)
+            (tuned,) = self._run([scoring.fine_tuning()], model.dtype_name, engine.mesh)
             # The tuned model is a plain T5, as fast as zero-shot.
             tuned["queries_per_second"] = rows[0]["queries_per_second"]
             tuned["relative_time"] = relative_time(tuned, rows[0], len(workload.queries))
@@ -77,7 +77,6 @@ class Suite:
         workload: Workload,
         mesh: Mesh,
         dtype: jnp.dtype,
-        track: Track,
     ) -> list[Figures]:
         """One after another, since a device has room for one state."""
         runs = [(run, kernels.name_chosen())]
@@ -86,9 +85,9 @@ class Suite:
             steady = replace(run, model=replace(run.model, dropout_rate=0))
             runs += [(steady, name) for name in names]
         return [
-            self._run(
-                [training_trial(one, model, workload, mesh, dtype, name)], dtype.name, mesh, track
-            )[0]
+            self._run([training_trial(one, model, workload, mesh, dtype, name)], dtype.name, mesh)[
+                0
+            ]
             for one, name in runs
         ]
 
@@ -114,7 +113,7 @@ class Suite:
                 warn(f"leaving out {count} shots: {error}")
         return trials
 
-    def _kernels(self, scoring: Scoring, track: Track) -> list[Figures]:
+    def _kernels(self, scoring: Scoring) -> list[Figures]:
         model, mesh = scoring.engine.model, scoring.engine.mesh
         names = kernels.available(jax.default_backend(), model.dtype)
         if not names[1:]:
@@ -123,14 +122,14 @@ class Suite:
             replace(scoring, engine=Engine(model, attention=name)).speed(FID, SHOTS, attention=name)
             for name in names
         ]
-        rows = self._run(trials, model.dtype_name, mesh, track)
+        rows = self._run(trials, model.dtype_name, mesh)
         for row in rows[1:]:
             kernel = kernels.KERNELS[row["attention"]]
             row["errors"] = kernel_errors(kernel, model.config, model.dtype, mesh)
         return rows
 
-    def _run(self, trials: Sequence[Trial], dtype: str, mesh: Mesh, track: Track) -> list[Figures]:
+    def _run(self, trials: Sequence[Trial], dtype: str, mesh: Mesh) -> list[Figures]:
         def ceiling() -> Ceiling:
             return Ceiling(*(rate * mesh.size for rate in runtime.matmul_ceiling(dtype)))
 
-        return alternate(trials, self.rounds, ceiling, track)
+        return alternate(trials, self.rounds, ceiling)

@@ -5,18 +5,20 @@ from contextlib import closing
 from itertools import islice, tee
 
 import pyarrow as pa
-from jax.sharding import Mesh
 
 from fidicl_jax.cli import terminal
-from fidicl_jax.cli.journal import Journal
 from fidicl_jax.data.tables import Table
 from fidicl_jax.data.tables.output import write_beside
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES
+from fidicl_jax.io import progress
+from fidicl_jax.model.hardware import Hardware
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict.answers import Answerer
+from fidicl_jax.predict.journal import Journal
 from fidicl_jax.predict.rows import RowReader
-from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings, open_model
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, check_shot_count
 
 _SEARCH = ("beams", "max_new_tokens")
@@ -45,7 +47,7 @@ def run(
     reader: RowReader,
     shots: list[Item],
     table: Table,
-    mesh: Mesh | None,
+    mesh: Hardware,
 ) -> None:
     check_shot_count(len(shots), str(args.support))
     checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto", mesh)
@@ -57,7 +59,7 @@ def run(
         terminal.say(f"Resuming: {done:,} of {len(table):,} rows are done already.")
     ahead, behind = tee(islice(reader.items(table), done, None))
     left = len(table) - done
-    with closing(terminal.progress(answerer(ahead), left, "rows", kept=True)) as answers:
+    with closing(progress.track(answerer(ahead), left, "rows", kept=True)) as answers:
         pairs = zip(answers, behind, strict=True)
         if not journal:
             for answer, item in pairs:

@@ -5,33 +5,32 @@ import gc
 import platform
 from contextlib import nullcontext
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.bench import display
 from fidicl_jax.bench.rounds import Figures
 from fidicl_jax.bench.suite import FORMAT_VERSION, PARTS, TRAINING, Suite
 from fidicl_jax.bench.workload import Workload
-from fidicl_jax.cli import gin_files, hardware, options, run_setup, task_setup, terminal
+from fidicl_jax.cli import gin_files, options, run_setup, task_setup, terminal
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import FINETUNE
+from fidicl_jax.io import lock
+from fidicl_jax.io.atomic import check_writable, replacing
+from fidicl_jax.io.paths import as_path, make_folder
+from fidicl_jax.io.versioned import write_versioned
 from fidicl_jax.model import derived, runtime
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.hf_config import read_config
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.model.t5 import T5
-from fidicl_jax.paths import as_path, make_folder
-from fidicl_jax.predict.settings import DEFAULT_MODEL, open_model
-from fidicl_jax.training import lock
 from fidicl_jax.training.config import Episodes, Model, RunConfig
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.params import Skeleton
-from fidicl_jax.versioned import write_versioned
 
 RECORD, CHART = "bench.json", "bench.svg"
 SHAPES = "tiny", "small", "base", "large", "xl", "xxl"
@@ -50,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--queries", type=options.positive, metavar="N", help="default: 48 on a CPU, else 2048")
     add("--rounds", type=options.positive, metavar="N", help="to take medians over (default: 3)")
     add("--output", metavar="DIR", help=f"a folder for {RECORD} and {CHART}")
-    hardware.add_arguments(parser, hosts=False)
-    task_setup.add_arguments(parser)
+    options.add_devices(parser, hosts=False)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -99,20 +98,21 @@ def _measure(args: argparse.Namespace, output: Path | None) -> None:
         "queries": len(workload.queries),
         "rounds": suite.rounds,
     }
-    track = partial(terminal.progress, unit="trials")
     try:
         if set(suite.parts) != {TRAINING}:
             mesh = devices.for_inference()
             model = (
-                _random(shape, dtype, mesh) if args.shape else open_model(name, dtype, mesh).model
+                _random(shape, dtype, mesh)
+                if args.shape
+                else open_model(name, dtype, devices).model
             )
-            suite.prediction(model, workload, track, record)
+            suite.prediction(model, workload, record)
             del model
             gc.collect()
         if TRAINING in suite.parts:
             trained = training.model.shape or Origin.of(training).shape
             mesh = devices.for_training(trained)
-            record[TRAINING] = suite.training(training, trained, workload, mesh, float_type, track)
+            record[TRAINING] = suite.training(training, trained, workload, mesh, float_type)
     finally:  # so that a training step too large for the device does not lose the rest
         print("\n".join(map(terminal.plain, display.lines(record))))
         if output and record.keys() & PARTS:
@@ -128,7 +128,6 @@ def _training_run(args: argparse.Namespace, shape: T5Config) -> RunConfig:
 
 
 def _random(shape: T5Config, dtype: str, mesh: Mesh | None) -> T5:
-    runtime.keep_compiled_programs()
     skeleton, float_type = Skeleton(shape), runtime.resolve_dtype(dtype)
     params = skeleton.random(0, mesh or runtime.mesh_for(skeleton.abstract, float_type))
     model = skeleton.model(skeleton.cast(params, float_type))

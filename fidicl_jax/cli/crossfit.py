@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 
-from fidicl_jax import hosts
 from fidicl_jax.cli import gin_files, hardware, options, report, run_setup, task_setup, terminal
 from fidicl_jax.crosstask.crossfit.comparison import Entrant, compare
 from fidicl_jax.crosstask.crossfit.downstream import Downstream
@@ -13,13 +12,13 @@ from fidicl_jax.crosstask.experts.settings import EQUAL
 from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.evaluation.gains import DIRECT
 from fidicl_jax.evaluation.summary import listed
+from fidicl_jax.io import hosts, lock
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
+from fidicl_jax.model.loading import open_model
 from fidicl_jax.model.record import Record
-from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import open_model
-from fidicl_jax.training import lock
 from fidicl_jax.training.config import Model, Training
 
 
@@ -34,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--part", default="test", choices=("dev", "test"), help="of the partition (default: test)")
     add("--limit", type=options.positive, metavar="N", help="a seeded sample of the test rows")
     add("--dtype", help="auto (default), float32 or bfloat16")
-    hardware.add_arguments(parser)
-    task_setup.add_arguments(parser)
+    options.add_devices(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -74,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
                 f"{one.model} weighs its experts equally, so it has no route to fine-tune"
             )
     hardware.join(args)
-    mesh = run_setup.make_hardware(args).for_inference()
+    devices = run_setup.make_hardware(args)
 
     with lock.holding(output := as_path(args.output)):
         names = partition.to_build([args.part])
@@ -85,8 +84,7 @@ def run(args: argparse.Namespace) -> None:
         left_out = [*partition.missing(args.part), *partition.absent(store, args.part)]
         if left_out:
             warn(f"going on without {listed(left_out)}")
-        load = partial(open_model, dtype=training.dtype, mesh=mesh, whole=True)
-        track = partial(terminal.progress, unit="samples", kept=True)
+        load = partial(open_model, dtype=training.dtype, hardware=devices, whole=True)
         compare(
             entrants,
             load,
@@ -97,7 +95,6 @@ def run(args: argparse.Namespace) -> None:
             settings,
             output,
             left_out,
-            track,
         )
     if hosts.is_first():
         report.print_gains(output)

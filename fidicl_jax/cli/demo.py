@@ -7,10 +7,11 @@ from pathlib import Path
 
 from fidicl_jax.cli import options, results
 from fidicl_jax.data.tables import ReadOptions
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.rows import RowReader
-from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings, open_model
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Task
 
 DATA = Path(__file__).with_name("demo_data")

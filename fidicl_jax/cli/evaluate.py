@@ -2,12 +2,8 @@
 
 import argparse
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from jax.sharding import Mesh
-
-from fidicl_jax import hosts
 from fidicl_jax.cli import gin_files, hardware, options, report, run_setup, task_setup, terminal
 from fidicl_jax.cli.run_setup import Evaluation
 from fidicl_jax.errors import InputError, warn
@@ -15,11 +11,12 @@ from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.results import ResultFolder
 from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES, READOUT
-from fidicl_jax.model import runtime
+from fidicl_jax.io import hosts, lock
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.model.checkpoint import load_tokenizer
-from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import layout_note, open_model, own_method
-from fidicl_jax.training import lock
+from fidicl_jax.model.hardware import Hardware
+from fidicl_jax.model.loading import open_model
+from fidicl_jax.predict.settings import layout_note, own_method
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(group)
     group.add_argument("--fusion", type=options.names, help=f"one or more of {options.FUSIONS}")
     options.add_scoring(group)
-    hardware.add_arguments(parser)
-    task_setup.add_arguments(parser)
+    options.add_devices(parser)
+    options.add_data(parser)
 
 
 def settings(args: argparse.Namespace) -> tuple[Evaluation, Protocol, task_setup.Data]:
@@ -62,16 +59,15 @@ def run(args: argparse.Namespace) -> None:
     output, devices = as_path(str(config.output)), run_setup.make_hardware(args)
     hardware.join(args)
     devices.announce()
-    runtime.keep_compiled_programs(output)
     with lock.holding(output):
-        _evaluate(config, protocol, data, output, devices.for_inference())
+        _evaluate(config, protocol, data, output, devices)
     if hosts.is_first():
         report.print_summary([output])
         terminal.say(f"Wrote {output / 'results.csv'}. For charts: fidicl report {output}")
 
 
 def _evaluate(
-    config: Evaluation, protocol: Protocol, data: task_setup.Data, output: Path, mesh: Mesh | None
+    config: Evaluation, protocol: Protocol, data: task_setup.Data, output: Path, mesh: Hardware
 ) -> None:
     fusions, tunings = config.fusions, config.tunings
     store = data.open_store(
@@ -97,5 +93,4 @@ def _evaluate(
         warn(f"{checkpoint.name} was not trained for {', '.join(others)}. {note}")
     named = [(own or READOUT) if name == AUTO else name for name in fusions]
     learners = make_learners(checkpoint, named, tunings=tunings)
-    track = partial(terminal.progress, unit="results", kept=True)
-    evaluate(checkpoint, learners, store, protocol, output, track)
+    evaluate(checkpoint, learners, store, protocol, output)

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from fidicl_jax.cli import gin_files, options, task_setup, terminal
 from fidicl_jax.cli import run_setup as _  # noqa: F401  (for the names that a gin file may hold)
-from fidicl_jax.cli.journal import claimed
 from fidicl_jax.crosstask.crossfit.downstream import Downstream
 from fidicl_jax.crosstask.crossfit.partition import Partition, registered
 from fidicl_jax.crosstask.crossfit.scoring import AnswerValidator
 from fidicl_jax.crosstask.experts.trained import Trained
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.report.crosstask import Routes
 from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import export_checkpoint
-from fidicl_jax.paths import as_path
-from fidicl_jax.predict.settings import open_model
+from fidicl_jax.model.loading import open_model
+from fidicl_jax.predict.journal import claimed
+from fidicl_jax.report.crosstask import Routes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=options.positive, metavar="N", help="a seeded sample of those rows")
     add("--output", metavar="DIR", help="export one task's experts as a plain T5")
     add("--dtype", help="auto (default), float32 or bfloat16")
-    task_setup.add_arguments(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -4,7 +4,6 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from fidicl_jax.cli import options, terminal
-from fidicl_jax.cli.journal import claimed
 from fidicl_jax.crosstask.forecast import bigbench, validation
 from fidicl_jax.crosstask.forecast.baselines import BASELINES, BY_SYSTEM, Learner
 from fidicl_jax.crosstask.forecast.features import Problem
@@ -23,8 +21,9 @@ from fidicl_jax.data.tables import ReadOptions, check_output, open_table
 from fidicl_jax.data.tables.columns import name_key
 from fidicl_jax.data.tables.output import write_beside
 from fidicl_jax.errors import InputError, quote, unknown, warn
-from fidicl_jax.model import runtime
-from fidicl_jax.paths import as_path
+from fidicl_jax.io import progress
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.predict.journal import claimed
 
 FORMAT_VERSION = 1
 MLP = "mlp"
@@ -90,7 +89,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _forecast(args: argparse.Namespace, learners: dict[str, Learner]) -> None:
-    runtime.keep_compiled_programs()
     reading = ReadOptions(
         encoding=args.encoding, separator=args.separator, columns=args.columns, sheet=args.sheet
     )
@@ -164,7 +162,7 @@ def _cross_validate(
     folds, results = validation.folds(groups, args.folds), {}
     for name, learner in learners.items():
         scored = (validation.score_fold(problem, learner, fold) for fold in folds)
-        results[name] = validation.summary(list(terminal.progress(scored, len(folds), "folds")))
+        results[name] = validation.summary(list(progress.track(scored, len(folds), "folds")))
     return {
         **next(iter(results.values())),
         "folds": len(folds),
@@ -215,14 +213,11 @@ def _search(
         if name in by_size and name not in given
     )
     dev, test = (name or next(spare, "") for name in given)
-    bench, track = (
-        SmallBench(problem, learner, records.columns[task], families),
-        partial(terminal.progress, unit="fits"),
-    )
-    chosen = bench.search(args.small_bench, args.search, dev, test, args.tries, track)
+    bench = SmallBench(problem, learner, records.columns[task], families)
+    chosen = bench.search(args.small_bench, args.search, dev, test, args.tries)
     return {
         "tasks": chosen,
         "dev_family": dev,
         "test_family": test,
-        "r2": bench.final_score(chosen, track),
+        "r2": bench.final_score(chosen),
     }

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from fidicl_jax.cli import gin_files, options, task_setup, terminal
 from fidicl_jax.cli import run_setup as _  # noqa: F401  (for the names that a gin file may hold)
-from fidicl_jax.cli.journal import claimed
 from fidicl_jax.crosstask.heads.classify import by_entailment, by_head
 from fidicl_jax.crosstask.heads.tasks import TAGS
 from fidicl_jax.crosstask.heads.trained import Trained
 from fidicl_jax.data.tables import ReadOptions, check_output, write_predictions
 from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.summary import listed
-from fidicl_jax.paths import as_path
+from fidicl_jax.io import progress
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.model.loading import open_model
+from fidicl_jax.predict.journal import claimed
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.rows import RowReader
-from fidicl_jax.predict.settings import open_model
 from fidicl_jax.predict.task import clean_choices
 
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="NAME", help="such as jsonl, for standard input or a misnamed file")
     add("--encoding", metavar="NAME", help="for text that is not Unicode or Windows-1252")
     add("--dtype", help="auto (default), float32, bfloat16 or int8")
-    task_setup.add_arguments(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -99,7 +100,7 @@ def _write(args: argparse.Namespace, output: Path | None) -> None:
     tags = not labels and trained.table[args.task].kind == TAGS
     with ExitStack() as stack:
         write = output and stack.enter_context(write_predictions(output, table, multi_label=tags))
-        for answer, row in zip(terminal.progress(found, len(table), "rows"), table, strict=True):
+        for answer, row in zip(progress.track(found, len(table), "rows"), table, strict=True):
             if write:
                 write(row, *answer)
             else:

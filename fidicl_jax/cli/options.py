@@ -2,9 +2,15 @@
 
 import argparse
 import csv
+import os
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
 
 from fidicl_jax.fusion.methods import METHODS
-from fidicl_jax.predict.settings import DEFAULT_MODEL
+from fidicl_jax.model.loading import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from fidicl_jax.config.experiment import Experiment
 
 FUSIONS = f"auto (default), readout, {', '.join(METHODS)}, finetune, t-few"
 
@@ -41,3 +47,71 @@ def add_scoring(group: argparse._ActionsContainer) -> None:
     add("--layout", help="paper or t5")
     add("--ensemble-rule", metavar="RULE", help="mean-log-prob or sum-prob")
     add("--length-normalize", action=argparse.BooleanOptionalAction, help="score by token means")
+
+
+def add_devices(parser: argparse.ArgumentParser, *, hosts: bool = True) -> None:
+    add = parser.add_argument_group("devices").add_argument
+    add("--fsdp", type=positive, metavar="N", help="devices that share out the weights")
+    add("--tensor", type=positive, metavar="N", help="devices that split each product")
+    add("--attention", metavar="NAME", help="plain (default), cudnn on a GPU, pallas on a TPU")
+    if not hosts:
+        return
+    add("--devices", type=positive, metavar="N", help="stop unless there are so many")
+    for flag, kind, name, text in (
+        ("coordinator", str, "HOST:PORT", "the first process, or auto on Cloud TPU and Slurm"),
+        ("processes", positive, "N", "how many there are"),
+        ("process-id", int, "I", "this one's number, from 0"),
+    ):
+        variable = f"FIDICL_{flag.upper().replace('-', '_')}"
+        default = os.environ.get(variable) or None
+        add(f"--{flag}", type=kind, metavar=name, default=default, help=f"{text} (${variable})")
+
+
+class _Revisions(argparse.Action):
+    def __call__(self, _: Any, flags: argparse.Namespace, value: Any, *__: Any) -> None:
+        name, _, revision = value.partition("=")
+        if not (name and revision):
+            raise argparse.ArgumentError(self, "write it as in bigscience/P3=COMMIT")
+        flags.revisions = (flags.revisions or {}) | {name: revision}
+
+
+def add_data(parser: argparse.ArgumentParser, *, store: bool = True) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data-dir", metavar="DIR", help="a local mirror (default: $FIDICL_DATA_DIR, or the Hub)")
+    add(
+        "--module",
+        dest="modules",
+        action="append",
+        help="adds tasks or methods: a module or .py file",
+    )
+    if store:
+        add("--store", metavar="DIR", help="the token store, or its URL (default: in the cache)")
+        add("--skip-absent", action="store_true", default=None, help="go on without absent data")
+        add("--max-rows", type=positive, metavar="N", help="cap each train split")
+        add(
+            "--revision",
+            dest="revisions",
+            action=_Revisions,
+            metavar="DATASET=REVISION",
+            help="a Hub data set's commit, tag or branch (default: as at the store's first build)",
+        )
+        add("--workers", type=positive, metavar="N", help="processes that build")
+    add_gin(parser)
+
+
+def add_gin(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("gin (flags win over it; also --gin.NAME=VALUE)")
+    group.add_argument("--gin_file", action="append", default=[], metavar="FILE", help="repeatable")
+
+
+def config(args: argparse.Namespace, *sections: str) -> "Experiment":
+    """Reads the gin files. A flag overrides the setting of its name in `sections`."""
+    from fidicl_jax.config.experiment import load_config  # `predict` seldom needs its imports
+
+    loaded = load_config(args.gin_file, args.gin_bindings)
+    flags = {
+        f"{type(section).__name__}.{field.name}": getattr(args, field.name, None)
+        for section in (getattr(loaded, name) for name in sections)
+        for field in fields(section)
+    }
+    return loaded.override({name: value for name, value in flags.items() if value is not None})

@@ -6,12 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from fidicl_jax import accelerators
-from fidicl_jax.accelerators import Accelerator
-from fidicl_jax.cli import gin_files, hardware, run_setup, terminal
+from fidicl_jax.cli import gin_files, options, run_setup, terminal
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.model import attention, kernels, runtime, sharding
-from fidicl_jax.training import plan, roofline
+from fidicl_jax.training import accelerators, plan, roofline
+from fidicl_jax.training.accelerators import Accelerator
 from fidicl_jax.training.origin import Origin
 from fidicl_jax.training.trainer import Trainer
 
@@ -23,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", help="auto (default, which here is bfloat16), float32 or bfloat16")
     add("--json", action="store_true", help="print one JSON object")
-    hardware.add_arguments(parser, hosts=False)
+    options.add_devices(parser, hosts=False)
     add("--module", dest="modules", action="append", help="adds a method: a module or .py file")
-    gin_files.add_arguments(parser)
+    options.add_gin(parser)
 
 
 def run(args: argparse.Namespace) -> None:

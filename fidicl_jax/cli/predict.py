@@ -4,25 +4,25 @@ import argparse
 import importlib
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fidicl_jax.atomic import check_writable
-from fidicl_jax.cli import answers, gin_files, hardware, modules, options, results, terminal
-from fidicl_jax.cli.journal import claimed
+from fidicl_jax.cli import answers, gin_files, hardware, options, results, terminal
 from fidicl_jax.data.tables import ReadOptions, check_output
 from fidicl_jax.data.tables.file import STDIN
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, READOUT
-from fidicl_jax.paths import as_path, is_remote
+from fidicl_jax.io import modules
+from fidicl_jax.io.atomic import check_writable
+from fidicl_jax.io.paths import as_path, is_remote
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict import storage
+from fidicl_jax.predict.journal import claimed
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.readout.learner import Track
 from fidicl_jax.predict.rows import RowReader, file_name, read_descriptions
-from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings, open_model
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, Task
 from fidicl_jax.training.tuning import BASELINES
 
@@ -97,8 +97,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--separator", metavar="CHAR", help="default: found from the header")
     add("--no-quoting", action="store_true", help="read quote marks as ordinary text")
     add("--encoding", metavar="NAME", help="for text that is not Unicode or Windows-1252")
-    hardware.add_arguments(parser, hosts=False)
-    gin_files.add_arguments(parser)
+    options.add_devices(parser, hosts=False)
+    options.add_gin(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -157,9 +157,7 @@ def _predict(args: argparse.Namespace, search: Search | None) -> None:
         queries = reader.open(args.queries, reading, labelled=False, limit=args.limit)
     own_choices = queries is not None and "choices" in queries.found
 
-    mesh = hardware.Hardware(
-        fsdp=args.fsdp, tensor=args.tensor, attention=args.attention
-    ).for_inference()
+    mesh = hardware.Hardware(fsdp=args.fsdp, tensor=args.tensor, attention=args.attention)
     if search and queries:
         return answers.run(args, settings, search, reader, [*shots.values()], queries, mesh)
     if saved:
@@ -167,7 +165,7 @@ def _predict(args: argparse.Namespace, search: Search | None) -> None:
         terminal.say(f"Using {predictor.settings.fusion}: {args.classifier} was fitted with it.")
         if args.add:
             task = predictor.task.extended([*shots.values()], file_name(args.add), rows=[*shots])
-            predictor = predictor.extended(task, wording, args.priors, _track(predictor.settings))
+            predictor = predictor.extended(task, wording, args.priors)
         else:
             predictor.report()
     else:
@@ -185,7 +183,7 @@ def _predict(args: argparse.Namespace, search: Search | None) -> None:
         settings.log_priors(task)
         checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto", mesh)
         prompt = replace(reader.prompt, wording=wording)
-        predictor = Predictor.fit(checkpoint, task, prompt, settings, _track(settings))
+        predictor = Predictor.fit(checkpoint, task, prompt, settings)
     if args.save_classifier:
         values = predictor.task.values(saved.class_values if saved else ())
         storage.save_classifier(args.save_classifier, predictor, values)
@@ -229,10 +227,6 @@ def _settings(args: argparse.Namespace) -> Settings:
     if args.explain and settings.fusion not in (AUTO, READOUT):
         raise InputError(f"only the readout explains itself, not {settings.fusion}")
     return settings
-
-
-def _track(settings: Settings) -> Track:
-    return partial(terminal.progress, unit="steps" if settings.fusion in BASELINES else "texts")
 
 
 def _check_flags(args: argparse.Namespace) -> None:

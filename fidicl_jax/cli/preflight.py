@@ -13,10 +13,10 @@ from pathlib import Path
 
 from fidicl_jax.cli import evaluate, gin_files, main, run_setup, terminal
 from fidicl_jax.cli.hardware import Hardware
-from fidicl_jax.cli.studies.expansion import expand
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.errors import InputError
 from fidicl_jax.launch.launches import Need
+from fidicl_jax.studies.expansion import expand
 from fidicl_jax.training.config import Training
 
 _WITH_HARDWARE = ("train", "evaluate", "bench", "crossfit")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fidicl_jax.cli import gin_files, run_setup
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.crosstask.crossfit.downstream import Downstream
 from fidicl_jax.crosstask.crossfit.partition import Partition
 from fidicl_jax.crosstask.crossfit.scoring import AnswerValidator

@@ -11,9 +11,10 @@ from rich.cells import cell_len
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.cli.accuracy import Accuracy
-from fidicl_jax.cli.journal import Journal
 from fidicl_jax.data.tables import Row, Table, write_predictions
+from fidicl_jax.io import progress
 from fidicl_jax.predict import storage
+from fidicl_jax.predict.journal import Journal
 from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.rows import RowReader
@@ -54,7 +55,7 @@ class Job:
         ahead, behind = tee(islice(self.reader.items(self.table), start, None))
         predictions = self.predictor.predict(ahead, self.explain)
         left = len(self.table) - start
-        with closing(terminal.progress(predictions, left, "rows", kept=True)) as tracked:
+        with closing(progress.track(predictions, left, "rows", kept=True)) as tracked:
             for prediction, item in zip(tracked, behind, strict=True):
                 yield item, {} if prediction is None else self._record(prediction)
 

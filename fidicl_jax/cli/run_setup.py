@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
 from fidicl_jax.cli import gin_files
-from fidicl_jax.cli.hardware import Hardware
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.crosstask.crossfit.downstream import Downstream
 from fidicl_jax.crosstask.crossfit.partition import Partition
 from fidicl_jax.crosstask.crossfit.upstream import CrossFit
@@ -17,8 +16,10 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.hardware import Hardware
+from fidicl_jax.model.loading import DEFAULT_MODEL
 from fidicl_jax.model.runtime import check_dtype
-from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.training.config import Episodes, RunConfig
 from fidicl_jax.training.tuning import BASELINES, FineTune
 

@@ -3,15 +3,16 @@
 import argparse
 from contextlib import nullcontext
 
-from fidicl_jax.cli import hardware, report, task_setup, terminal
-from fidicl_jax.cli.studies import processes
-from fidicl_jax.cli.studies.expansion import Job, expand
-from fidicl_jax.cli.studies.schedule import Schedule
+from fidicl_jax.cli import options, report, terminal
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.study_folder import FINISHED, StudyFolder
 from fidicl_jax.evaluation.summary import listed
-from fidicl_jax.paths import is_remote
-from fidicl_jax.training import lock, summary
+from fidicl_jax.io import lock
+from fidicl_jax.io.paths import is_remote
+from fidicl_jax.studies import processes
+from fidicl_jax.studies.expansion import Job, expand
+from fidicl_jax.studies.schedule import Schedule
+from fidicl_jax.training import summary
 
 _PASSED_ON = (
     *("data_dir", "store", "max_rows", "workers", "dtype"),
@@ -25,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="check and list the runs, and start none")
     add("--only", metavar="RUN", help="do this one run, beside others that are started alike")
     add("--dtype", help="for every run: auto (default), float32 or bfloat16")
-    hardware.add_arguments(parser)
-    task_setup.add_arguments(parser)
+    options.add_devices(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 
 from fidicl_jax.cli import gin_files, options, run_setup, task_setup, terminal
 from fidicl_jax.cli.run_setup import Evaluation
-from fidicl_jax.cli.studies.expansion import expand, first_model
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown, warn
@@ -21,6 +20,7 @@ from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
 from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.studies.expansion import expand, first_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.set_defaults(action=handler)
         if action is not listing:
             action.add_argument("--model", help="whose tokenizer to use; no weights are fetched")
-        task_setup.add_arguments(action, store=action is build)
+        options.add_data(action, store=action is build)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,28 +1,18 @@
-"""Messages, progress and tables. Results go to standard output, and the rest to standard error."""
+"""Messages and tables. Results go to standard output, and the rest to standard error."""
 
 import logging
-import os
 import sys
-import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.live import Live
 from rich.text import Text
 
 from fidicl_jax.errors import FidiclWarning
-from fidicl_jax.launch import PROGRESS
-
-T = TypeVar("T")
-
-_LOG_SECONDS = 30  # between progress lines, when they go to a file
-_errors = Console(stderr=True, soft_wrap=True)
+from fidicl_jax.io import progress
 
 
 def plain(text: str) -> str:
@@ -33,7 +23,7 @@ def plain(text: str) -> str:
 
 
 def say(message: str, style: str = "") -> None:
-    _errors.print(Text(plain(message), style))
+    progress.console.print(Text(plain(message), style))
 
 
 class _Notes(logging.Handler):
@@ -43,7 +33,7 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def messages() -> Iterator[None]:
-    """Shows the package's notes and each of its warnings as one line."""
+    """Shows progress, and each of the package's notes and warnings as one line."""
     logger, handler = logging.getLogger("fidicl_jax"), _Notes()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -53,81 +43,13 @@ def messages() -> Iterator[None]:
         say(f"warning: {message}", "yellow")
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), progress.shown():
             warnings.simplefilter("default", FidiclWarning)
             warnings.showwarning = show
             yield
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """TensorFlow's native code writes to standard error as it loads, whatever its log level."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere, warnings.catch_warnings(action="ignore"):  # noqa: PTH123
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
-def progress(
-    items: Iterable[T],
-    total: int,
-    unit: str,
-    describe: Callable[[T], str] | None = None,
-    *,
-    kept: bool = False,
-) -> Generator[T, None, None]:
-    """`describe` gives a line for the latest item, in place of the count and rate.
-
-    `kept` is for work that a resumed command does not repeat. A launcher is told of it.
-    """
-    start = shown = latest = time.monotonic()
-    done, about = 0, ""
-
-    def rate() -> float:
-        return done / max(latest - start, 1e-9)
-
-    def line() -> str:
-        if not done:
-            return f"0 of {total:,} {unit}"
-        left = timedelta(seconds=round((total - done) / rate()))
-        count = f"{done:,} of {total:,} {unit}, {rate():,.1f} a second"
-        return f"{about or count}, {left} left"
-
-    live = Live(
-        console=_errors, get_renderable=line, transient=True, redirect_stdout=sys.stdout.isatty()
-    )
-    if _errors.is_terminal:
-        live.start()
-    try:
-        for item in items:
-            arrived = time.monotonic()
-            # Items come in bursts, so the line waits for one's end, when its rate is true.
-            if not done:
-                shown = arrived
-            elif not _errors.is_terminal and arrived - shown > _LOG_SECONDS:
-                say(line())
-                shown = arrived
-            done, latest, about = done + 1, arrived, describe(item) if describe else ""
-            if kept and done == 1 and (tell := launcher_mark()):
-                tell()
-            yield item
-    finally:
-        live.stop()
-    if done:
-        say(f"{done:,} {unit} in {latest - start:,.1f} s, {rate():,.1f} a second.")
-
-
-def launcher_mark() -> Callable[[], None] | None:
-    """What tells a launcher, if there is one, of work that a resumed command does not repeat."""
-    return Path(mark).touch if (mark := os.environ.get(PROGRESS)) else None
 
 
 def width() -> int:

@@ -5,7 +5,8 @@ import logging
 import sys
 from functools import partial
 
-from fidicl_jax.cli import gin_files, hardware, recipes, run_setup, task_setup, terminal
+from fidicl_jax.cli import gin_files, hardware, options, recipes, run_setup, task_setup, terminal
+from fidicl_jax.io import progress
 from fidicl_jax.model import runtime
 from fidicl_jax.training.config import named
 from fidicl_jax.training.loop import Line
@@ -22,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-build", dest="build", action="store_false", help="use the store as is"
     )
-    hardware.add_arguments(parser)
-    task_setup.add_arguments(parser)
+    options.add_devices(parser)
+    options.add_data(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,7 +41,6 @@ def run(args: argparse.Namespace) -> None:
     workdir = work_folder(config.training.workdir)
     hardware.join(args)
     devices.announce()
-    runtime.keep_compiled_programs(workdir)
     origin = Origin.of(config)
     mesh = devices.for_training(origin.shape)
 
@@ -48,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     _quiet_orbax()
     try:
         Run(config, origin, sampler, validator, mesh, workdir, recipe)(
-            partial(terminal.progress, unit="steps", describe=_describe),
-            partial(terminal.progress, unit="programs compiled"),
-            terminal.launcher_mark(),
+            partial(progress.track, unit="steps", describe=_describe),
+            partial(progress.track, unit="programs compiled"),
+            mark.touch if (mark := progress.launcher_mark()) else None,
         )
     except Stopped as stopped:
         terminal.say(str(stopped))

@@ -13,7 +13,7 @@ from fidicl_jax.data.perturbations import arbitrary_words, rename_classes, symbo
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.data.token_file import TokenFile
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.identity import key_of
+from fidicl_jax.io.identity import key_of
 
 RATES = ("mixture", "uniform", "size", "capped-size")
 

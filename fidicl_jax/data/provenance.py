@@ -23,9 +23,9 @@ from fidicl_jax.data.store import (
     file_stamp,
 )
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import key_of
-from fidicl_jax.model.runtime import cache_dir
-from fidicl_jax.versioned import read_versioned, write_versioned
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import cache_dir
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 
 _PACKAGE = Path(__file__).parents[1]
 _DEFINITIONS = ("tasks/*.py", "data/paper/*.*")

@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 from urllib.parse import quote as quote_url
 from urllib.parse import unquote
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.token_file import TokenFile, write_examples
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.identity import key_of
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import cache_dir
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 ANY_SEED = "any"

@@ -4,12 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.data.provenance import pin_path
 from fidicl_jax.data.store import Store, file_stamp
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import key_of
-from fidicl_jax.paths import as_path, copy_file, is_remote, make_folder, matching, reaching, stamps
+from fidicl_jax.io.atomic import check_writable, replacing
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import (
+    as_path,
+    copy_file,
+    is_remote,
+    make_folder,
+    matching,
+    reaching,
+    stamps,
+)
 
 
 def check_target(target: str) -> None:

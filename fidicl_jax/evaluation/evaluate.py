@@ -1,6 +1,6 @@
 """Evaluates a live model into a result folder, resuming whatever is there."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
@@ -8,8 +8,6 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from fidicl_jax import hosts
-from fidicl_jax.code_hash import code_hash
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.protocol import Protocol
@@ -19,16 +17,16 @@ from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.learner import Fusion, Learner, own_params
 from fidicl_jax.fusion.methods import READOUT, ZERO_SHOT, Scoring, get_method, identity_of
-from fidicl_jax.identity import changed_inputs, key_of, method_input, warn_of_unrecorded
+from fidicl_jax.io import hosts, lock, progress
+from fidicl_jax.io.code_hash import code_hash
+from fidicl_jax.io.identity import changed_inputs, key_of, method_input, warn_of_unrecorded
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.readout.learner import REVISION, Readout
-from fidicl_jax.training import lock
 from fidicl_jax.training.finetuning import FineTuner
 from fidicl_jax.training.tuning import BASELINES, FineTune
 
 _LIBRARIES = ("fidicl-jax", "jax", "jaxlib", "flax", "numpy", "sentencepiece", "seqio", "datasets")
 _CUT = "results had a query or a shot cut to the length limit; their score files count them."
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 def make_learners(
@@ -39,7 +37,7 @@ def make_learners(
 ) -> dict[str, Learner]:
     """In the layout and scoring rule of the checkpoint's record. The baselines have their own."""
     engine, record, tokenizer = (
-        Engine(checkpoint.model, mesh),
+        Engine(checkpoint.model, mesh, attention=checkpoint.attention),
         checkpoint.record,
         checkpoint.tokenizer,
     )
@@ -63,26 +61,26 @@ def evaluate(
     store: Store,
     protocol: Protocol,
     output: Path,
-    track: Track = lambda items, total: items,
 ) -> None:
     """Every process calls this alike and runs the same batches. The first alone uses `output`."""
     plan = Plan(store, protocol, list(learners))
     for note in plan.notes:
         warn(note)
     with lock.holding(output):
-        _evaluate(checkpoint, learners, plan, output, track)
+        _evaluate(checkpoint, learners, plan, output)
 
 
 def _evaluate(
-    checkpoint: Checkpoint, learners: Mapping[str, Learner], plan: Plan, output: Path, track: Track
+    checkpoint: Checkpoint, learners: Mapping[str, Learner], plan: Plan, output: Path
 ) -> None:
     book = None
     if hosts.is_first():
         book = _Book(ResultFolder(output), _describe(checkpoint, plan, learners))
     done = {Cell(*cell) for cell in hosts.from_first(lambda: list(book.settle()) if book else [])}
     waiting = [(task, cell) for task, cell in plan.cells if cell not in done]
+    results = Runner(plan, learners).run(waiting)
     try:
-        for task, result in track(Runner(plan, learners).run(waiting), len(waiting)):
+        for task, result in progress.track(results, len(waiting), "results", kept=True):
             if book:
                 book.folder.add(task.name, result)
     finally:

@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.data.tables.output import defused
 from fidicl_jax.errors import InputError
-from fidicl_jax.identity import changed_inputs, warn_of_unrecorded
-from fidicl_jax.paths import reaching
-from fidicl_jax.versioned import read_versioned, write_versioned
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.identity import changed_inputs, warn_of_unrecorded
+from fidicl_jax.io.paths import reaching
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 RECORD, TABLE, DIRECT = "crossfit.json", "crossfit.csv", "direct"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
+from typing import Annotated
 
 import numpy as np
 
@@ -17,35 +18,27 @@ from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.results import OTHER_TASK, Cell
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
+from fidicl_jax.io.checked import Checked, within
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
+class Protocol(Checked):
     """The defaults are the paper's main table."""
 
     tasks: Sequence[str] = ("meta_test_11",)
     templates: Sequence[str] = ()  # all of them
-    shots: Sequence[int] = (16,)
-    seeds: Sequence[int] = paper.SEEDS
+    shots: Sequence[Annotated[int, within(1, MAX_SHOTS)]] = (16,)
+    seeds: Sequence[Annotated[int, within(0, 2**32)]] = paper.SEEDS
     perturbations: Sequence[str] = ("none",)
-    limit: int | None = None
+    limit: Annotated[int, within(1, 2**32)] | None = None
     keep_overlap: bool = False
     skip_absent: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("tasks", "shots", "seeds", "perturbations"):
             if not getattr(self, name):
                 raise InputError(f"the list of {name} is empty")
-        for name, values, least, most in (
-            ("shots", self.shots, 1, MAX_SHOTS),
-            ("seeds", self.seeds, 0, 2**32),
-            ("limit", [] if self.limit is None else [self.limit], 1, 2**32),
-        ):
-            for value in values:
-                if not isinstance(value, int) or not least <= value <= most:
-                    raise InputError(
-                        f"{name} takes whole numbers from {least} to {most:,}, not {value!r}"
-                    )
         for name in self.perturbations:
             if name not in (*PERTURBATIONS, OTHER_TASK):
                 raise unknown("perturbation", str(name), [*PERTURBATIONS, OTHER_TASK])

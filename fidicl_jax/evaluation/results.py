@@ -10,11 +10,11 @@ from urllib.parse import quote as quote_url
 
 import numpy as np
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.data.tables.output import defused
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import is_remote, matching, reaching
-from fidicl_jax.versioned import read_versioned, write_versioned
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.paths import is_remote, matching, reaching
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 OTHER_TASK = "other_task"  # the control whose shots come from another task

@@ -2,27 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from fidicl_jax.errors import check_range
+from fidicl_jax.io.checked import (
+    Checked,
+    within,
+)
 from fidicl_jax.model.tokenizer import EOS, PAD
 
 _OUT = -1e9
 
 
 @dataclass(frozen=True)
-class Search:
-    beams: int = 1
-    max_new_tokens: int = 64
-
-    def __post_init__(self) -> None:
-        check_range(self, 1, 64, "beams")
-        check_range(self, 1, 1024, "max_new_tokens")
+class Search(Checked):
+    beams: Annotated[int, within(1, 64)] = 1
+    max_new_tokens: Annotated[int, within(1, 1024)] = 64
 
 
 class Beams(NamedTuple):

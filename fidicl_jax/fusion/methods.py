@@ -10,10 +10,10 @@ from jax import Array
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from fidicl_jax.code_hash import code_hash
 from fidicl_jax.errors import InputError, quote, unknown
 from fidicl_jax.fusion import matched
 from fidicl_jax.fusion.matched import Shots
+from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.model.record import ENSEMBLE_RULES
 
 Encoding = Literal["ignored", "joined", "paired", "cached"]

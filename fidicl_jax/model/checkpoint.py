@@ -15,9 +15,10 @@ from jax.typing import DTypeLike
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from fidicl_jax import hosts
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.identity import text_of
+from fidicl_jax.io import hosts
+from fidicl_jax.io.identity import text_of
+from fidicl_jax.io.paths import as_path, copy_file, is_remote, make_folder, remove, stamps
 from fidicl_jax.model import runtime, sharding, weights
 from fidicl_jax.model.files import CONFIG, locate
 from fidicl_jax.model.hf_config import read_config, write_config
@@ -26,7 +27,6 @@ from fidicl_jax.model.record import RECORD, Record
 from fidicl_jax.model.t5 import T5
 from fidicl_jax.model.tensors import SAFETENSORS, list_tensors
 from fidicl_jax.model.tokenizer import SPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON, Tokenizer
-from fidicl_jax.paths import as_path, copy_file, is_remote, make_folder, remove, stamps
 
 _EXPORTED = {CONFIG, METHOD_FILE, RECORD, SAFETENSORS, SPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON}
 
@@ -41,6 +41,7 @@ class Checkpoint:
     record: Record
     fingerprint: str
     method_params: Mapping[str, np.ndarray] = field(default_factory=dict)  # of its method or system
+    attention: str | None = None  # the encoder's kernel, if one was asked for; it is never saved
 
 
 def load_checkpoint(

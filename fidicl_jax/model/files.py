@@ -14,10 +14,9 @@ import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors as hub_errors
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.model.runtime import cache_dir
-from fidicl_jax.paths import as_path, copy_file, is_remote, stamps
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.paths import as_path, cache_dir, copy_file, is_remote, stamps
 
 CONFIG = "config.json"
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")

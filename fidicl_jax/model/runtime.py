@@ -1,27 +1,30 @@
 """Choices that depend on the machine: the float type, the mesh, and the cache of programs."""
 
 import os
+import threading
 import timeit
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import platformdirs
 import psutil
 from jax import Array
 from jax._src.xla_bridge import backends_are_initialized  # public calls would start them
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Shaped
 
-from fidicl_jax import hosts
 from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.io import hosts
+from fidicl_jax.io.paths import cache_dir, is_remote
 from fidicl_jax.model import sharding
 from fidicl_jax.model.attention import product
 from fidicl_jax.model.t5 import T5
-from fidicl_jax.paths import is_remote
 
 INT8 = "int8"
 DTYPES = ("auto", "float32", "bfloat16", INT8)
@@ -152,29 +155,65 @@ def _square(x: Shaped[Array, "size size"]) -> Shaped[Array, "size size"]:
     return product("ij,jk->ik", x, x)
 
 
-def keep_compiled_programs(output: Path | None = None) -> None:
-    """Turns on JAX's persistent cache, unless the user has given it a folder already.
+@contextmanager
+def compile_cache(output: Path | None = None) -> Iterator[None]:
+    """Turns on JAX's persistent cache within the block, unless the user has given it a folder.
 
-    Only the first process writes it, and one that has a program while the others compile theirs
-    can leave them waiting for its share of the autotuning. So several processes have a cache that
-    all can see, in the run's `output`, or none. A host that writes to a bucket may lose its disk,
-    so its cache goes there too. A CPU's programs suit only the CPU that compiled them.
+    JAX's settings are global, so blocks that overlap, in any thread, share the first one's, and
+    the last to end restores them. It also works as a decorator.
     """
-    # JAX would otherwise import TensorFlow to reach a bucket, wherever that is installed.
-    os.environ.setdefault("EPATH_USE_TF", "0")
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
+    with _CacheUsers.lock:
+        if not _CacheUsers.count:
+            _CacheUsers.restore = _enable_cache(output)
+        _CacheUsers.count += 1
+    try:
+        yield
+    finally:
+        with _CacheUsers.lock:
+            _CacheUsers.count -= 1
+            if not _CacheUsers.count:
+                _CacheUsers.restore.close()
+
+
+class _CacheUsers:
+    lock, count, restore = threading.Lock(), 0, ExitStack()
+
+
+def _enable_cache(output: Path | None) -> ExitStack:
+    """Returns a stack that undoes the changes."""
+    with ExitStack() as stack:
+        # JAX and Orbax would otherwise import TensorFlow to reach a bucket, if it is installed.
+        if "EPATH_USE_TF" not in os.environ:
+            os.environ["EPATH_USE_TF"] = "0"
+            stack.callback(os.environ.pop, "EPATH_USE_TF")
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            stack.callback(compilation_cache.reset_cache)
+            for name, value in _cache_settings(output).items():
+                stack.callback(jax.config.update, name, jax.config.values[name])
+                jax.config.update(name, value)
+        return stack.pop_all()
+
+
+def _cache_settings(output: Path | None) -> dict[str, Any]:
+    """Returns JAX's settings for a cache that suits the run's hosts and its `output`.
+
+    Only the first process writes the cache, and one that has a program while the others compile
+    theirs can leave them waiting for its share of the autotuning. So several processes have a cache
+    that all can see, in `output`, or none. A host that writes to a bucket may lose its disk, so its
+    cache goes there too. A CPU's programs suit only the CPU that compiled them.
+    """
     several = jax.distributed.is_initialized()
     if output and (several or is_remote(output)) and jax.default_backend() != "cpu":
         if hosts.all_see(folder := output / "compiled"):
             # XLA's own caches are written by its C++, with no client for buckets.
-            jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-            jax.config.update("jax_compilation_cache_dir", str(folder))
+            return {
+                "jax_compilation_cache_dir": str(folder),
+                "jax_persistent_cache_enable_xla_caches": "none",
+            }
     elif not several:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         # The default of a second would skip most of a small model's programs.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-
-
-def cache_dir() -> Path:
-    return Path(os.environ.get("FIDICL_CACHE_DIR") or platformdirs.user_cache_path("fidicl"))
+        return {
+            "jax_compilation_cache_dir": str(cache_dir() / "compiled"),
+            "jax_persistent_cache_min_compile_time_secs": 0.0,
+        }
+    return {}

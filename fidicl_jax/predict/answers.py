@@ -57,7 +57,9 @@ class Answerer:
         tally.report("shots", self._prompter.text_limit)
         scoring = Scoring(settings.ensemble_rule or record.ensemble_rule)
         own = own_params(checkpoint, method)
-        self._scorer = Fusion(Engine(checkpoint.model), method, layout, scoring, own)(supports)
+        self._scorer = Fusion(
+            Engine(checkpoint.model, attention=checkpoint.attention), method, layout, scoring, own
+        )(supports)
 
     def __call__(self, items: Iterable[Item]) -> Iterator[str | None]:
         """None for a row with no text."""

@@ -16,16 +16,17 @@ from sklearn.utils.validation import check_is_fitted
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.paths import as_path
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.inputs import Inputs, plain_number, read_items, read_label_sets, read_labels
 from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.settings import DEFAULT_MODEL, Settings, open_model
+from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, Task, labelled
 
 _SOURCE = "the training set"

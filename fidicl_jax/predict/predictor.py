@@ -24,7 +24,7 @@ from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
 from fidicl_jax.predict.readout import linear
 from fidicl_jax.predict.readout.check import SelfCheck, self_check
 from fidicl_jax.predict.readout.fit import Evidence, Fit
-from fidicl_jax.predict.readout.learner import Readout, ReadoutScorer, Track, is_shortlisted
+from fidicl_jax.predict.readout.learner import Readout, ReadoutScorer, is_shortlisted
 from fidicl_jax.predict.readout.linear import Linear, LinearScorer
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, Task, clean_choices
@@ -59,11 +59,14 @@ class Predictor:
         prompt: Prompt,
         resolved: Settings,
         learnt: Learnt = Learnt(),  # noqa: B008
-        track: Track = lambda items, total: items,
     ) -> None:
         """Learns from the shots, unless `learnt` holds the result of that already."""
         self.checkpoint, self.task, self.prompt, self.settings = checkpoint, task, prompt, resolved
-        name, tokenizer, engine = resolved.fusion, checkpoint.tokenizer, Engine(checkpoint.model)
+        name, tokenizer, engine = (
+            resolved.fusion,
+            checkpoint.tokenizer,
+            Engine(checkpoint.model, attention=checkpoint.attention),
+        )
         if name not in (READOUT, *BASELINES, *METHODS):
             raise InputError(f"the method {quote(name)} is not built in; import its module first")
         method, layout = METHODS.get(name, ZERO_SHOT), Layout.named(str(resolved.layout), tokenizer)
@@ -72,7 +75,7 @@ class Predictor:
         tuner = None
         if name in BASELINES:
             changes = {**(resolved.tuning or {}), "length_normalize": scoring.length_normalize}
-            tuner = FineTuner(engine, tokenizer, tuning_for(name, changes), track)
+            tuner = FineTuner(engine, tokenizer, tuning_for(name, changes))
         self._prompter = Prompter(prompt, tokenizer, tuner.layout if tuner else layout, method)
         worded = (prompt.wording.get(name, name) for name in task.classes)
         if lost := [name for name in worded if tokenizer.unknown_share(name) > 0.5]:
@@ -94,7 +97,7 @@ class Predictor:
             self.scorer = LinearScorer(readout, self._prompter.answers(task.classes), learnt.linear)
             self.learnt = learnt
         else:
-            scorer = self._readout(Readout(fusion([]), tokenizer, track=track), learnt)
+            scorer = self._readout(Readout(fusion([]), tokenizer), learnt)
             self.scorer = replace(scorer, log_priors=log_priors)
             self.learnt = Learnt(scorer.evidence, scorer.fit)
 
@@ -105,19 +108,17 @@ class Predictor:
         task: Task,
         prompt: Prompt,
         settings: Settings,
-        track: Track = lambda items, total: items,
     ) -> "Predictor":
         resolved = settings.resolve(checkpoint, task)
         described = replace(prompt, wording={}).describing(task, prompt.wording)
         suited = described.suited(resolved.fusion, task.classes)
-        return cls(checkpoint, task, suited, resolved, track=track)._announced()
+        return cls(checkpoint, task, suited, resolved)._announced()
 
     def extended(
         self,
         task: Task,
         descriptions: Mapping[str, str],
         priors: Mapping[str, float] | str | None,
-        track: Track = lambda items, total: items,
     ) -> "Predictor":
         """For its own task, extended. The readout reads old shots again only if they change."""
         settings = replace(self.settings, priors=self.settings.priors if priors is None else priors)
@@ -138,7 +139,7 @@ class Predictor:
             )
 
         known = known if known and all(map(unchanged, self.task.shots)) else None
-        return Predictor(self.checkpoint, task, prompt, settings, Learnt(known), track)._announced()
+        return Predictor(self.checkpoint, task, prompt, settings, Learnt(known))._announced()
 
     def deciding(
         self, threshold: float | None, priors: Mapping[str, float] | str | None

@@ -8,37 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Float
 
 from fidicl_jax.errors import InputError, quote, unknown, warn
 from fidicl_jax.fusion.methods import AUTO, METHODS, OTHER_NAMES, READOUT, ZERO_SHOT
-from fidicl_jax.model import derived, runtime
-from fidicl_jax.model.checkpoint import Checkpoint, load_checkpoint
+from fidicl_jax.io.paths import is_remote
+from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
-from fidicl_jax.paths import is_remote
 from fidicl_jax.predict.task import Task
 from fidicl_jax.training.tuning import BASELINES, tuning_for
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "google/flan-t5-base"
 UNIFORM = "uniform"
-
-
-def open_model(
-    name: str, dtype: str = "auto", mesh: Mesh | None = None, *, whole: bool = False
-) -> Checkpoint:
-    """`whole` says that the caller will use any experts or heads."""
-    runtime.check_not_forked()
-    runtime.keep_compiled_programs()
-    loaded = load_checkpoint(name, dtype=runtime.resolve_dtype(dtype), mesh=mesh)
-    if loaded.record.system and not whole:
-        kind = loaded.record.system.get("name")
-        warn(f"{loaded.name} is used as a plain T5, without its {kind}; see fidicl {kind} --help")
-    return (
-        replace(loaded, model=derived.quantized(loaded.model)) if dtype == runtime.INT8 else loaded
-    )
 
 
 def own_method(checkpoint: Checkpoint) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.paths import reaching
 from fidicl_jax.model import sharding
 from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.paths import reaching
 from fidicl_jax.predict.predictor import Learnt, Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.readout.fit import Evidence, Fit

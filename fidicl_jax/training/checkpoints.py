@@ -10,7 +10,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import is_remote
+from fidicl_jax.io.paths import is_remote
 from fidicl_jax.training.params import Params
 from fidicl_jax.training.step import State
 
@@ -30,8 +30,6 @@ class Checkpoints:
     """Keeps the `keep` latest and the `best`. Others go only once a newer one is whole."""
 
     def __init__(self, folder: Path, keep: int, best: Callable[[], int | None]) -> None:
-        # Orbax would otherwise reach a bucket through TensorFlow, wherever that is installed.
-        os.environ.setdefault("EPATH_USE_TF", "0")
         self._folder = str(folder if is_remote(folder) else folder.absolute())
         options = ocp.CheckpointManagerOptions(
             preservation_policy=_Retention(keep, best), cleanup_tmp_directories=True

@@ -1,14 +1,23 @@
 """A training run's settings. Gin fills these; see docs/configuration.md for their meaning."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
-from fidicl_jax.errors import InputError, check_range, unknown
+from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import Method, get_method
-from fidicl_jax.identity import settings_of
+from fidicl_jax.io.checked import (
+    Checked,
+    Count,
+    DropoutRate,
+    NonNegative,
+    Positive,
+    Seed,
+    Share,
+    within,
+)
+from fidicl_jax.io.identity import settings_of
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.record import LAYOUTS
 
@@ -17,24 +26,22 @@ SCHEDULES = ("linear", "constant")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class Model(Checked):
     pretrained: str | None = None
     shape: T5Config | None = None  # of random weights, and of a plan that downloads nothing
     tokenizer: str = "google-t5/t5-small"  # of random weights
-    dropout_rate: float = 0.1
+    dropout_rate: DropoutRate = 0.1
     encoder_attention_dropout: bool = True  # which the fused kernels lack
     frozen: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_range(self, 0, 0.99, "dropout_rate")
+        super().__post_init__()
         if self.shape and self.shape.dropout_rate != T5Config.dropout_rate:
             raise InputError("set Model.dropout_rate, not T5Config.dropout_rate")
-        if self.pretrained is None and self.shape is None:
-            raise InputError("name a run with --gin_file, or a model with Model.pretrained")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Episodes:
+class Episodes(Checked):
     """What one update holds. The defaults are the paper's for FiD."""
 
     fusion: str = "fid"
@@ -42,31 +49,23 @@ class Episodes:
     mixtures: Mapping[str, float] = field(default_factory=lambda: {"p3_train": 1})
     rates: str | Mapping[str, float] = "mixture"
     exclude: Sequence[str] = ()
-    symbol_tuning: float = 0.0  # a share of the episodes
-    classes: int = 4  # the most in such an episode
-    count: int = 8
-    shots: int = 16
-    queries: int = 16
-    loss_group: int | None = None
-    max_input: int | None = None
-    max_target: int | None = None
+    symbol_tuning: Share = 0.0  # a share of the episodes
+    classes: Annotated[int, within(2, 1024)] = 4  # the most in such an episode
+    count: Annotated[int, within(1, 4096)] = 8
+    shots: Annotated[int, within(0, 1024)] = 16
+    queries: Annotated[int, within(1, 4096)] = 16
+    loss_group: Annotated[int, within(1, 4096)] | None = None
+    max_input: Annotated[int, within(1, 1024)] | None = None
+    max_target: Annotated[int, within(1, 1024)] | None = None
 
     def __post_init__(self) -> None:
-        check_range(self, 1, 4096, "count", "queries", "loss_group")
-        check_range(self, 1, 1024, "max_input", "max_target")
-        check_range(self, 0, 1, "symbol_tuning")
-        check_range(self, 2, 1024, "classes")
+        super().__post_init__()
         if self.symbol_tuning and self.shots < 2:
             raise InputError("Episodes.symbol_tuning needs two or more shots")
         if not self.mixtures:
             raise InputError("Episodes.mixtures is empty")
         if self.layout is not None and self.layout not in LAYOUTS:
             raise unknown("layout", self.layout, LAYOUTS)
-        needed = 0 if self.method.shots == "ignored" else 1 if self.method.pass_per_shot else None
-        if needed is None:
-            check_range(self, 1, 1024, "shots")
-        elif self.shots != needed:
-            raise InputError(f"{self.fusion} trains with Episodes.shots={needed}, not {self.shots}")
 
     @property
     def method(self) -> Method:
@@ -81,66 +80,55 @@ class Episodes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimizer:
+class Optimizer(Checked):
     name: str = "adamw"
-    learning_rate: float = 1e-4
+    learning_rate: NonNegative = 1e-4
     schedule: str = "linear"
-    warmup: float = 0.06  # a share of the steps
-    weight_decay: float = 0.01
-    clip_norm: float | None = 1.0
+    warmup: Share = 0.06  # a share of the steps
+    weight_decay: NonNegative = 0.01
+    clip_norm: Positive | None = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.name not in OPTIMIZERS:
             raise unknown("optimizer", self.name, OPTIMIZERS)
         if self.schedule not in SCHEDULES:
             raise unknown("schedule", self.schedule, SCHEDULES)
-        check_range(self, 0, math.inf, "learning_rate", "weight_decay")
-        check_range(self, 1e-12, math.inf, "clip_norm")
-        check_range(self, 0, 1, "warmup")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batching:
+class Batching(Checked):
     """How an update is cut into micro-batches. None of this changes its result."""
 
-    tokens_per_device: int | None = None
-    shapes: int | None = None  # the most that are compiled; by default, by the hardware
-    row_sizes: int = 32  # the product of these two limits that default
-    node_sizes: int = 4
+    tokens_per_device: Count | None = None
+    shapes: Annotated[int, within(1, 64)] | None = None  # the most that are compiled
+    row_sizes: Annotated[int, within(1, 32)] = 32  # the product of these two limits that default
+    node_sizes: Annotated[int, within(1, 32)] = 4
     remat: bool | None = None
 
-    def __post_init__(self) -> None:
-        check_range(self, 1, math.inf, "tokens_per_device")
-        check_range(self, 1, 64, "shapes")
-        check_range(self, 1, 32, "row_sizes", "node_sizes")
-
 
 @dataclass(frozen=True, kw_only=True)
-class Validation:
-    every: int | None = None  # and at the last step
+class Validation(Checked):
+    every: Count | None = None  # and at the last step
     tasks: Sequence[str] = ("bigbench_valid",)
-    shots: int = 16
-    limit: int | None = None
-
-    def __post_init__(self) -> None:
-        check_range(self, 1, math.inf, "every", "shots", "limit")
+    shots: Count = 16
+    limit: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(Checked):
     workdir: str | None = None
-    steps: int = 50_000
-    seed: int = 42
+    steps: Count = 50_000
+    seed: Seed = 42
     dtype: str = "auto"
     skip_absent: bool = False
-    log_every: int = 10
-    save_every: int = 500
-    keep: int = 2
+    log_every: Count = 10
+    save_every: Count = 500
+    keep: Count = 2
     profile: Sequence[int] = ()  # the first and last step to trace
 
     def __post_init__(self) -> None:
-        check_range(self, 1, 2**31 - 1, "steps", "log_every", "save_every", "keep")
-        check_range(self, 0, 2**31 - 1, "seed")
+        super().__post_init__()
         if self.profile and not (len(self.profile) == 2 and 0 < self.profile[0] <= self.profile[1]):
             raise InputError("Training.profile is a first and a last step, such as [10, 12]")
 
@@ -159,8 +147,18 @@ class RunConfig:
     validation: Validation = field(default_factory=Validation)
     training: Training = field(default_factory=Training)
 
+    def __post_init__(self) -> None:
+        if self.model.pretrained is None and self.model.shape is None:
+            raise InputError("name a run with --gin_file, or a model with Model.pretrained")
+        method, shots = self.episodes.method, self.episodes.shots
+        needed = 0 if method.shots == "ignored" else 1 if method.pass_per_shot else None
+        if needed is None and not shots:
+            raise InputError(f"{method.name} trains with Episodes.shots of 1 or more, not 0")
+        if needed not in (None, shots):
+            raise InputError(f"{method.name} trains with Episodes.shots={needed}, not {shots}")
+
     def settings(self) -> dict[str, Any]:
-        """By their gin names."""
+        """Returns every setting by its gin name."""
         return {name: one for part in vars(self).values() for name, one in named(part).items()}
 
     def meaning(self) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fidicl_jax import hosts
 from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.batch import Batch, Shape, build_batch, lay_out
@@ -21,6 +19,7 @@ from fidicl_jax.fusion.learner import Fusion, FusionScorer
 from fidicl_jax.fusion.loss import batch_log_probs
 from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring
 from fidicl_jax.fusion.packing import bucket, place
+from fidicl_jax.io import hosts, progress
 from fidicl_jax.model import runtime, sharding
 from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.training import objectives, optimizers, t_few
@@ -32,8 +31,6 @@ from fidicl_jax.training.tuning import FineTune, TFew
 _LOSS_GROUP = 4  # the reference sums the means of micro-batches of this size
 _MOST_WRONG = 15  # choices of one example in one update; the paper's tasks have three at most
 
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
-
 
 class FineTuner:
     """It holds one step, so all tasks, templates and seeds share each shape's program."""
@@ -43,10 +40,9 @@ class FineTuner:
         engine: Engine,
         tokenizer: Tokenizer,
         settings: FineTune,
-        track: Track = lambda steps, total: steps,
     ) -> None:
         runtime.check_dtype(engine.model.dtype_name, training=True)
-        self.engine, self.settings, self._track = engine, settings, track
+        self.engine, self.settings = engine, settings
         self.is_t_few = isinstance(settings, TFew)
         self.layout = replace(
             Layout.named("t5", tokenizer),
@@ -85,7 +81,7 @@ class FineTuner:
         settings = self.settings
         state = self.step.start(self._weights | self.start())
         unread: deque[tuple[int, Array]] = deque()
-        for step, batch in self._track(enumerate(self.batches(shots)), settings.steps):
+        for step, batch in progress.track(enumerate(self.batches(shots)), settings.steps, "steps"):
             rate = optimizers.learning_rate(settings.optimizer, settings.steps, step)
             state, metrics = self.step(state, [batch], settings.seed, step, rate)
             unread.append((step + 1, metrics["weight_norm"]))

@@ -12,9 +12,9 @@ import jax
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2, summary_pb2
 
-from fidicl_jax.atomic import naming_full_disk, replacing
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import copy_file, is_remote, make_folder, reaching
+from fidicl_jax.io.atomic import naming_full_disk, replacing
+from fidicl_jax.io.paths import copy_file, is_remote, make_folder, reaching
 
 METRICS, VALIDATION, TENSORBOARD = "metrics.jsonl", "validation.jsonl", "tensorboard"
 _WRITING_SHARE = 0.005  # of the time, at most

@@ -11,12 +11,12 @@ from functools import partial
 import jax
 from jax.experimental import topologies
 
-from fidicl_jax.accelerators import Accelerator
 from fidicl_jax.data import p3_lengths
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.batch import Shape, build_batch
 from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.training.accelerators import Accelerator
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.step import device_bytes
 from fidicl_jax.training.trainer import Trainer

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fidicl_jax.accelerators import Chip
 from fidicl_jax.fusion.batch import Shape
 from fidicl_jax.model import kernels, sharding
 from fidicl_jax.model.sharding import DATA, FSDP, TENSOR
 from fidicl_jax.model.t5 import Remat
+from fidicl_jax.training.accelerators import Chip
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.step import device_bytes
 from fidicl_jax.training.trainer import Trainer

@@ -15,25 +15,25 @@ from typing import Any, Protocol
 import jax
 from jax.sharding import Mesh
 
-from fidicl_jax import hosts
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.learner import own_params
 from fidicl_jax.fusion.methods import identity_of
-from fidicl_jax.identity import (
+from fidicl_jax.io import hosts, lock
+from fidicl_jax.io.identity import (
     changed_inputs,
     changed_settings,
     key_of,
     method_input,
     warn_of_unrecorded,
 )
+from fidicl_jax.io.paths import as_path, is_remote, reaching
 from fidicl_jax.model import runtime, sharding
 from fidicl_jax.model.checkpoint import Checkpoint, export_checkpoint, load_checkpoint
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.record import Record
-from fidicl_jax.paths import as_path, is_remote, reaching
-from fidicl_jax.training import lock, summary
+from fidicl_jax.training import summary
 from fidicl_jax.training.checkpoints import Checkpoints
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.feed import draw

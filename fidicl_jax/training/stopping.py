@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from fidicl_jax import hosts
+from fidicl_jax.io import hosts
 
 
 class Stopped(Exception):

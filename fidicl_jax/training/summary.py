@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import as_path, is_remote, reaching
-from fidicl_jax.versioned import read_versioned, write_versioned
+from fidicl_jax.io.paths import as_path, is_remote, reaching
+from fidicl_jax.io.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 SUMMARY, CHECKPOINTS, EXPORT = "training.json", "checkpoints", "export"

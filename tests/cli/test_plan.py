@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from fidicl_jax import accelerators
 from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.batch import Shape
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import Remat
-from fidicl_jax.training import plan, roofline
+from fidicl_jax.training import accelerators, plan, roofline
 from fidicl_jax.training.config import Batching, Model, RunConfig
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.trainer import Trainer

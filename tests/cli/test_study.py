@@ -13,11 +13,11 @@ import pytest
 
 from fidicl_jax.cli import gin_files, study
 from fidicl_jax.cli.main import main
-from fidicl_jax.cli.studies import processes
-from fidicl_jax.cli.studies.expansion import expand
 from fidicl_jax.data import paper
 from fidicl_jax.evaluation.study_folder import StudyFolder
 from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES
+from fidicl_jax.studies import processes
+from fidicl_jax.studies.expansion import expand
 
 STUDY = """
 Study.runs = ["again", "other"]

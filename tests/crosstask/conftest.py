@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from fidicl_jax.cli import task_setup
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.store import Store
@@ -53,7 +52,7 @@ def fidicl(store, tmp_path_factory):
         files = ["--gin_file", gin, "--gin_file", small] if gin else []
         bindings = [f"--gin.{one}" for one in bind]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(task_setup, "has_extra", lambda: False)
+            patch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
             return main([command, *map(str, [*flags, "--store", store.root, *files]), *bindings])
 
     return run

@@ -12,7 +12,11 @@ from bs4 import BeautifulSoup
 from fidicl_jax.cli import report
 from fidicl_jax.cli.main import main
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.report import (
+from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
+from fidicl_jax.evaluation.study_folder import StudyFolder, StudyRun
+from fidicl_jax.evaluation.summary import suite_mean
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.report import (
     bindings,
     intervals,
     measured,
@@ -23,10 +27,6 @@ from fidicl_jax.evaluation.report import (
     sweeps,
     tables,
 )
-from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
-from fidicl_jax.evaluation.study_folder import StudyFolder, StudyRun
-from fidicl_jax.evaluation.summary import suite_mean
-from fidicl_jax.paths import as_path
 
 SEVEN = paper.SUITES["meta_test_7"]
 HOSTILE = "</title></svg><img id=planted src=x><script>document.title=1</script>\"'{{7*7}}\x1b[2J"

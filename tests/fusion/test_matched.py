@@ -12,7 +12,6 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from fidicl_jax import FewShotClassifier, InputError, add_method, load_checkpoint
-from fidicl_jax.cli import task_setup
 from fidicl_jax.cli.main import main
 from fidicl_jax.fusion import matched
 from fidicl_jax.fusion.engine import Engine
@@ -94,7 +93,7 @@ def test_training_agrees_with_the_cache_on_any_mesh(checkpoint):
 def test_a_users_method_trains_exports_evaluates_and_predicts(
     checkpoint, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(task_setup, "has_extra", lambda: False)
+    monkeypatch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
     monkeypatch.chdir(tmp_path)
     stores.small_store(tmp_path / "store", checkpoint.tokenizer)
     own = 'Episodes.fusion = "nearest"\nEpisodes.mixtures = {"both": 1}\nTraining.steps = 3\n'

@@ -8,12 +8,13 @@ from unittest import mock
 import jax
 import pytest
 
-from fidicl_jax import export_checkpoint, hosts, load_checkpoint
-from fidicl_jax.cli import hardware, terminal
+from fidicl_jax import export_checkpoint, load_checkpoint
+from fidicl_jax.cli import hardware
 from fidicl_jax.cli.main import main
 from fidicl_jax.errors import InputError
+from fidicl_jax.io import hosts, progress
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
-from fidicl_jax.paths import as_path
 
 COMMANDS = [
     "train --gin_file runs/smoke.gin --workdir out",
@@ -55,10 +56,10 @@ def test_a_slurm_nodes_only_task_gets_all_its_gpus(monkeypatch, tasks, own):
 
 def test_only_work_that_lasts_counts_as_progress(tmp_path, monkeypatch):
     monkeypatch.setenv("FIDICL_PROGRESS", str(mark := tmp_path / "mark"))
-    list(terminal.progress([1], 1, "programs"))
-    list(terminal.progress([], 1, "steps", kept=True))
+    list(progress.track([1], 1, "programs"))
+    list(progress.track([], 1, "steps", kept=True))
     assert not mark.exists()
-    list(terminal.progress([1], 1, "steps", kept=True))
+    list(progress.track([1], 1, "steps", kept=True))
     assert mark.exists()
 
 

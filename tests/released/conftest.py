@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from fidicl_jax.cli import task_setup
 from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.methods import METHODS
 
@@ -22,7 +21,7 @@ def release(request, tmp_path, monkeypatch):
 @pytest.fixture
 def fidicl(monkeypatch, capsys):
     """Runs a command with the store as it stands, and gives what it printed."""
-    monkeypatch.setattr(task_setup, "has_extra", lambda: False)
+    monkeypatch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
 
     def run(words):
         capsys.readouterr()

@@ -36,7 +36,7 @@ _VALUES = {
     "task-vectors": ["crosstask.experts.settings.VECTORS"],
     "predictor": ["crosstask.forecast.baselines.BASELINES"],
     "bench-part": ["bench.suite.PARTS"],
-    "accelerator": ["accelerators.ACCELERATORS"],
+    "accelerator": ["training.accelerators.ACCELERATORS"],
 }
 
 

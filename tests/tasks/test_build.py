@@ -11,7 +11,6 @@ import seqio
 import tensorflow as tf
 
 from fidicl_jax import FidiclWarning, InputError
-from fidicl_jax.cli import task_setup
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.store import Store
 from fidicl_jax.tasks import add_task, registry
@@ -191,7 +190,7 @@ def test_from_gin_to_results_and_on_a_machine_without_seqio(tiny_folder, monkeyp
         ]
     assert cells == [(task, "2", seed, "6") for task in ("annotated", "reviews") for seed in "01"]
 
-    monkeypatch.setattr(task_setup, "has_extra", lambda: False)
+    monkeypatch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
     shutil.move("store", "bucket")
     flags += " --tasks reviews,annotated --output second"
     assert main(flags.split()) == 1

@@ -15,8 +15,8 @@ from huggingface_hub import constants
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.model.checkpoint import load_tokenizer
-from fidicl_jax.model.runtime import cache_dir
 from fidicl_jax.tasks import add_task, annotated, parquet
 from fidicl_jax.tasks import build as building
 from fidicl_jax.tasks.build import build

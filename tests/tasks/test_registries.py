@@ -10,7 +10,7 @@ from fidicl_jax.crosstask.crossfit.partition import TASKS
 from fidicl_jax.data import paper
 from fidicl_jax.data.store import Store
 from fidicl_jax.evaluation.protocol import TaskData
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks import catalog, meta_test, promptsource
 from fidicl_jax.tasks.build import build
 from tests.tasks.mock_hub import p3_row

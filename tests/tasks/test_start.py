@@ -11,10 +11,10 @@ import pytest
 import seqio
 
 from fidicl_jax import FidiclWarning, InputError
-from fidicl_jax.cli import module_inputs, modules
 from fidicl_jax.cli.main import main
-from fidicl_jax.cli.task_setup import Data, Task
+from fidicl_jax.config.data import Data, Task
 from fidicl_jax.data import provenance, store, transfer
+from fidicl_jax.io import module_inputs, modules
 from tests import stores
 from tests.tasks.mock_hub import P3, p3_rows
 

@@ -17,12 +17,12 @@ import torch
 from tensorboardX.proto.event_pb2 import Event
 from transformers import AutoModelForSeq2SeqLM
 
-from fidicl_jax import InputError, hosts, load_checkpoint
-from fidicl_jax.cli import task_setup
+from fidicl_jax import InputError, load_checkpoint
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.examples import Example
-from fidicl_jax.paths import as_path
-from fidicl_jax.training import lock, run
+from fidicl_jax.io import hosts, lock
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.training import run
 from fidicl_jax.training.params import params_of
 from tests import stores
 
@@ -60,8 +60,9 @@ sys.addaudithook(watch)
 for name in ("seqio", "tensorflow", "datasets", "tasksource"):
     sys.modules[name] = None
 import resource
-from fidicl_jax.cli import main, task_setup
-task_setup.has_extra = lambda: False
+from fidicl_jax.cli import main
+from fidicl_jax.config import data
+data.has_extra = lambda: False
 resource.setrlimit(resource.RLIMIT_FSIZE, (plan["bytes"], plan["bytes"]))
 for command in plan["commands"]:
     if status := main.main(command):
@@ -108,7 +109,7 @@ def command(tmp_path_factory, checkpoint):
     (root / "run.gin").write_text(GIN)
     flags = ["--gin_file", str(root / "run.gin"), "--store", str(store.root)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(task_setup, "has_extra", lambda: False)
+        patch.setattr("fidicl_jax.config.data.has_extra", lambda: False)
         yield lambda folder, *more: ["train", *flags, "--workdir", str(folder), *more]
 
 

@@ -1,12 +1,11 @@
 """Runs every method on every sample of the held-out tasks, into a folder that can be resumed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fidicl_jax import hosts
 from fidicl_jax.crosstask.crossfit.downstream import Downstream, Trial
 from fidicl_jax.crosstask.crossfit.partition import Member
 from fidicl_jax.crosstask.experts.trained import models_of
@@ -15,13 +14,11 @@ from fidicl_jax.evaluation.evaluate import data_hash, make_learners, method_inpu
 from fidicl_jax.evaluation.gains import Comparison, is_in
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.learner import Fusion, Learner
-from fidicl_jax.identity import fields_of
+from fidicl_jax.io import hosts, lock, progress
+from fidicl_jax.io.identity import fields_of
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.settings import own_method
-from fidicl_jax.training import lock
 from fidicl_jax.training.finetuning import FineTuner
-
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 class Entrant(NamedTuple):
@@ -40,7 +37,6 @@ def compare(
     settings: Downstream,
     folder: Path,
     left_out: Sequence[str],
-    track: Track,
 ) -> None:
     """Every process calls this alike. The first alone uses `folder`."""
     tasks = {one.name: {"metric": one.metric, "data": data_hash(one.task)} for one in members}
@@ -53,7 +49,7 @@ def compare(
             done = hosts.from_first(lambda: new.merge_into(folder).done(entrant.name))  # noqa: B023
             waiting = [(m, seed) for m in members for seed in seeds if [m.name, seed] not in done]
             results = _results(checkpoint, learner, store, waiting, settings)
-            for result in track(results, len(waiting)):
+            for result in progress.track(results, len(waiting), "samples", kept=True):
                 new.results = [{"method": entrant.name, **result}]
                 hosts.from_first(lambda: new.merge_into(folder) and None)  # noqa: B023
 

@@ -15,27 +15,31 @@ from fidicl_jax.crosstask.crossfit.scoring import SEARCH, score
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import SEEDS, samples
 from fidicl_jax.data.store import Store
-from fidicl_jax.errors import InputError, check_range
+from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.learner import Fusion
+from fidicl_jax.io.checked import (
+    Checked,
+    Count,
+)
 from fidicl_jax.training.config import Optimizer
 from fidicl_jax.training.finetuning import FineTuner
 from fidicl_jax.training.tuning import FineTune
 
 
 @dataclass(frozen=True, kw_only=True)
-class Downstream:
+class Downstream(Checked):
     rates: Sequence[float] = (1e-5, 2e-5, 5e-5)
     batches: Sequence[int] = (2, 4, 8)
     steps: int = 1000
     warmup: float = 0.1  # a share of the steps
-    check_every: int = 100  # and at the last step
+    check_every: Count = 100  # and at the last step
     beams: int = SEARCH.beams
     max_new_tokens: int = SEARCH.max_new_tokens
-    limit: int | None = None  # of each task's test rows
+    limit: Count | None = None  # of each task's test rows
 
     def __post_init__(self) -> None:
-        check_range(self, 1, math.inf, "check_every", "limit")
+        super().__post_init__()
         if not self.grid:
             raise InputError("Downstream.rates and Downstream.batches must not be empty")
         _ = self.search  # which checks its own fields

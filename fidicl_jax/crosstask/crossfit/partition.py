@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,11 @@ from fidicl_jax.crosstask.crossfit.metrics import METRICS
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import SEEDS, classes_of, samples
 from fidicl_jax.data.store import Store, StoredTask
-from fidicl_jax.errors import InputError, check_range, unknown
+from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.io.checked import (
+    Checked,
+    within,
+)
 
 PARTS = ("train", "dev", "test")
 _SPARE_ROWS = 1000
@@ -67,7 +71,7 @@ def default_metric(store: Store, task: StoredTask) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Partition:
+class Partition(Checked):
     """A published one by `name`, or lists of tasks, or a random one of the tasks in `pool`."""
 
     name: str | None = None
@@ -76,25 +80,29 @@ class Partition:
     test: Sequence[str] = ()
     pool: Sequence[str] = ()
     shares: Sequence[float] = (6, 1, 1)
-    seed: int = 0
+    seed: Annotated[int, within(0, 2**32)] = 0
     metrics: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.name, self.train or self.dev or self.test, self.pool))) != 1:
-            raise InputError(
-                "give one of Partition.name, Partition.pool, and lists such as Partition.train"
-            )
+        super().__post_init__()
         if self.name and self.name not in PARTITIONS:
             raise unknown("partition", self.name, PARTITIONS)
         if len(self.shares) != len(PARTS) or min(self.shares) < 0 or not sum(self.shares):
             raise InputError("Partition.shares is three numbers, such as [6, 1, 1]")
-        check_range(self, 0, 2**32, "seed")
         if strangers := set(self.metrics.values()) - set(METRICS):
             raise unknown("metric", min(strangers), METRICS)
         _check_apart({part: getattr(self, part) for part in PARTS}, "the task")
 
+    def check_named(self) -> None:
+        """Raises an `InputError` unless the tasks are named in exactly one way."""
+        if sum(map(bool, (self.name, self.train or self.dev or self.test, self.pool))) != 1:
+            raise InputError(
+                "give one of Partition.name, Partition.pool, and lists such as Partition.train"
+            )
+
     def names(self, part: str) -> Sequence[str]:
         """Those that the part may draw on. Where there are no test tasks, dev is held out."""
+        self.check_named()
         if part not in PARTS:
             raise unknown("part of a partition", part, PARTS)
         lists = PARTITIONS[self.name] if self.name else vars(self)

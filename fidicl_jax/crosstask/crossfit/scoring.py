@@ -14,7 +14,7 @@ from fidicl_jax.fusion.generation import generate
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.learner import Fusion, FusionScorer
 from fidicl_jax.fusion.methods import ZERO_SHOT
-from fidicl_jax.identity import key_of
+from fidicl_jax.io.identity import key_of
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.t5 import T5
 from fidicl_jax.model.tokenizer import Tokenizer

@@ -1,18 +1,18 @@
 """Upstream learning, as a recipe for the shared loop."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from fidicl_jax.crosstask.crossfit.meta import MetaLearner
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.data.few_shot import SEEDS, FewShot
-from fidicl_jax.errors import InputError, check_range, unknown
+from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.fusion.batch import build_batch
-from fidicl_jax.identity import settings_of
+from fidicl_jax.io.checked import Checked, NonNegative, Share, within
+from fidicl_jax.io.identity import settings_of
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.objectives import Objective, from_loss
@@ -23,21 +23,19 @@ METHODS = MULTI_TASK, MAML, FIRST_ORDER, REPTILE = "multi-task", "maml", "fo-mam
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossFit:
+class CrossFit(Checked):
     method: str = MULTI_TASK
     seeds: Sequence[int] = SEEDS  # each gives one few-shot sample of every task
-    inner_rate: float = 3e-5
-    inner_steps: int = 1
-    label_smoothing: float = 0.1
+    inner_rate: NonNegative = 3e-5
+    inner_steps: Annotated[int, within(1, 64)] = 1
+    label_smoothing: Share = 0.1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.method not in METHODS:
             raise unknown("upstream method", self.method, METHODS)
         if not self.seeds or not all(0 <= seed < 2**32 for seed in self.seeds):
             raise InputError("CrossFit.seeds is a list of whole numbers from 0")
-        check_range(self, 0, math.inf, "inner_rate")
-        check_range(self, 1, 64, "inner_steps")
-        check_range(self, 0, 1, "label_smoothing")
 
     @property
     def few_shot(self) -> FewShot:

@@ -21,7 +21,7 @@ from fidicl_jax.fusion.batch import Batch
 from fidicl_jax.fusion.core import AnyArray
 from fidicl_jax.fusion.loss import batch_loss
 from fidicl_jax.fusion.methods import Method
-from fidicl_jax.identity import fields_of, settings_of
+from fidicl_jax.io.identity import fields_of, settings_of
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.files import locate

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +13,32 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from fidicl_jax.crosstask.forecast.features import Features, Mask, Problem
-from fidicl_jax.errors import InputError, check_range
+from fidicl_jax.errors import InputError
+from fidicl_jax.io.checked import (
+    Checked,
+    DropoutRate,
+    within,
+)
 
 _EPOCHS = 30
 _LEAST_UPDATES = 3000  # the paper's epochs are a few updates on a small table
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mlp:
+class Mlp(Checked):
     """The defaults are the paper's fixed setting."""
 
     widths: tuple[int, ...] = (128, 64, 32, 16)
-    rate: float = 1e-3
-    batch: int = 128
-    dropout: float = 0.0
-    l2: float = 1e-5
-    epochs: int | None = None
+    rate: Annotated[float, within(0, 10)] = 1e-3
+    batch: Annotated[int, within(1, 100_000)] = 128
+    dropout: DropoutRate = 0.0
+    l2: Annotated[float, within(0, 10)] = 1e-5
+    epochs: Annotated[int, within(1, 100_000)] | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.widths and all(1 <= width <= 4096 for width in self.widths)):
             raise InputError("--widths takes whole numbers from 1 to 4,096")
-        check_range(self, 0, 10, "rate", "l2")
-        check_range(self, 0, 0.99, "dropout")
-        check_range(self, 1, 100_000, "batch", "epochs")
 
     def __call__(self, problem: Problem, train: Mask, dev: Mask) -> Float[np.ndarray, " records"]:
         """Every record's prediction, after the epoch that is best on `dev`."""

@@ -1,10 +1,9 @@
 """Finds the few tasks whose scores best predict a new model family's other scores."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 
@@ -13,12 +12,12 @@ from fidicl_jax.crosstask.forecast.features import Problem
 from fidicl_jax.crosstask.forecast.records import Cells
 from fidicl_jax.crosstask.forecast.validation import SEED, r2
 from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.io import progress
 
 SEARCHES = RANDOM, GREEDY, BEAM = "random", "greedy", "beam"
 _BEAM_WIDTH, _BEAM_SHARE = 4, 0.25
 
 Tasks = tuple[str, ...]
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,15 @@ class SmallBench:
         found, scores = self.learner(self.problem, ~(in_dev | in_test), in_dev), self.problem.scores
         return r2(scores[in_dev], found[in_dev]), r2(scores[in_test], found[in_test])
 
-    def search(self, size: int, how: str, dev: str, test: str, tries: int, track: Track) -> Tasks:
+    def search(self, size: int, how: str, dev: str, test: str, tries: int) -> Tasks:
         names, rng = self._checked(size, dev, test), np.random.default_rng(SEED)
 
         def best(sets: Iterable[Iterable[str]], count: int) -> list[Tasks]:
             distinct = list(dict.fromkeys(tuple(sorted(one)) for one in sets))
             values = (self.value(one, dev, test)[0] for one in distinct)
-            if np.isnan(found := np.array(list(track(values, len(distinct))))).all():
+            if np.isnan(
+                found := np.array(list(progress.track(values, len(distinct), "fits")))
+            ).all():
                 raise InputError(
                     f"the family {dev} has too few different scores to guide the search"
                 )
@@ -65,10 +66,14 @@ class SmallBench:
             )
         return kept[0]
 
-    def final_score(self, chosen: Tasks, track: Track) -> float:
+    def final_score(self, chosen: Tasks) -> float:
         """The mean test R squared over all ordered pairs of families."""
         pairs = list(permutations(sorted(set(self.families)), 2))
-        values = np.array(list(track((self.value(chosen, *pair)[1] for pair in pairs), len(pairs))))
+        values = np.array(
+            list(
+                progress.track((self.value(chosen, *pair)[1] for pair in pairs), len(pairs), "fits")
+            )
+        )
         if np.isnan(values).all():
             raise InputError("no family has two different scores outside the chosen tasks")
         return float(np.nanmean(values))

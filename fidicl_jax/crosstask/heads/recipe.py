@@ -1,10 +1,9 @@
 """Trains the encoder and its heads. Each episode is a batch of one task."""
 
-import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -15,10 +14,10 @@ from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
 from fidicl_jax.crosstask.heads.trained import NAME
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.data.store import Store, StoredTask
-from fidicl_jax.errors import check_range
 from fidicl_jax.fusion.batch import LaidOut
 from fidicl_jax.fusion.methods import Method
-from fidicl_jax.identity import settings_of
+from fidicl_jax.io.checked import Checked, NonNegative, Share, within
+from fidicl_jax.io.identity import settings_of
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.training.batching import Update
@@ -30,15 +29,10 @@ from fidicl_jax.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heads:
-    length: int = 256
-    task_dropout: float = 0.1
-    rate: float = 1e-2  # of the heads and the task embeddings, which start at zero
-
-    def __post_init__(self) -> None:
-        check_range(self, 8, 1024, "length")
-        check_range(self, 0, 1, "task_dropout")
-        check_range(self, 0, math.inf, "rate")
+class Heads(Checked):
+    length: Annotated[int, within(8, 1024)] = 256
+    task_dropout: Share = 0.1
+    rate: NonNegative = 1e-2  # of the heads and the task embeddings, which start at zero
 
 
 class HeadTraining(Recipe):

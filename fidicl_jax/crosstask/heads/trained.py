@@ -21,7 +21,7 @@ from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.evaluate import data_hash
 from fidicl_jax.fusion.engine import Engine, compiled
-from fidicl_jax.identity import key_of
+from fidicl_jax.io.identity import key_of
 from fidicl_jax.model import sharding
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.t5 import T5

@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from fidicl_jax.atomic import check_writable, replacing
 from fidicl_jax.data.tables.cells import as_json, as_text
 from fidicl_jax.data.tables.columns import unique_names
 from fidicl_jax.data.tables.parquet import infer_types, write_parquet
 from fidicl_jax.data.tables.source import Row
 from fidicl_jax.data.tables.table import Table
 from fidicl_jax.errors import InputError, quote, warn
+from fidicl_jax.io.atomic import check_writable, replacing
 
 Numbers = Mapping[str, float] | None
 _WriteCells = Callable[[Sequence[Any]], object]

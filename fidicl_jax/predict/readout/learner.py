@@ -1,10 +1,10 @@
 """Runs the model for the readout: over the shots, the names and the queries."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,6 +14,7 @@ from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.fusion.engine import Encoded, Outcome
 from fidicl_jax.fusion.layout import Pass
 from fidicl_jax.fusion.learner import FusionScorer, Scorer, Scores
+from fidicl_jax.io import progress
 from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.predict.readout.fit import Evidence, Features, Fit, Votes, fit
 from fidicl_jax.predict.readout.strangers import Strangers
@@ -25,8 +26,6 @@ REVISION = 2
 PROBES = ("", "I feel", "It is very", "How to", "Feeling")
 SHORTLIST = 5
 _FEW_CLASSES, _FEW_TOKENS = 8, 96  # within either, every name is scored
-
-Track = Callable[[Iterator[Any], int], Iterable[Any]]
 
 
 def is_shortlisted(classes: Sequence[Answer]) -> bool:
@@ -57,7 +56,6 @@ class Readout:
     zero_shot: FusionScorer
     tokenizer: Tokenizer
     probes: Sequence[str] = PROBES
-    track: Track = lambda items, total: items
 
     def __call__(self, supports: Sequence[Example]) -> Scorer:
         classes = supports[0].choices
@@ -118,7 +116,9 @@ class Readout:
         passes += [self.pass_for(_with_text(frame, name), scored) for name in names]
         outcomes = (outcome for window in self.read(passes) for outcome in window.outcomes)
         features, scores = [], []
-        for outcome, one in zip(self.track(outcomes, len(passes)), passes, strict=True):
+        for outcome, one in zip(
+            progress.track(outcomes, len(passes), "texts"), passes, strict=True
+        ):
             features.append(_features(outcome))
             scores.append(self.name_scores(one, outcome))
         blank = np.zeros(0)

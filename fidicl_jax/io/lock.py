@@ -10,9 +10,9 @@ from pathlib import Path
 
 import filelock
 
-from fidicl_jax import hosts
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import is_remote, make_folder, reaching
+from fidicl_jax.io import hosts
+from fidicl_jax.io.paths import is_remote, make_folder, reaching
 
 RENEW_SECONDS = 5.0
 _MISSED = 6  # renewals, after which a lease's holder counts as dead

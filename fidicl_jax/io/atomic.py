@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import copy_file, is_remote, reaching, remove
+from fidicl_jax.io.paths import copy_file, is_remote, reaching, remove
 
 _TEMPORARY = re.compile(r"\.fidicl-\w+\.tmp")
 

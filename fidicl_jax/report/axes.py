@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import ceil, floor, log10
 
-from fidicl_jax.evaluation.report.intervals import Estimate
+from fidicl_jax.report.intervals import Estimate
 
 
 class Scale:

@@ -19,7 +19,7 @@ from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.study_folder import StudyRun
-from fidicl_jax.identity import settings_of
+from fidicl_jax.io.identity import settings_of
 from fidicl_jax.model.runtime import check_dtype
 from fidicl_jax.training.config import named
 

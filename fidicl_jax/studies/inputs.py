@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax.config.data import Data
 from fidicl_jax.data.store import file_hash
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import METHODS, identity_of
-from fidicl_jax.identity import key_of
-from fidicl_jax.paths import as_path, is_remote, stamps
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import as_path, is_remote, stamps
 
 CODE, FILES = "the modules' code", "the files"
 

@@ -10,11 +10,10 @@ from typing import Any
 
 import filelock
 
-from fidicl_jax.atomic import naming_full_disk
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import METHODS, identity_of
-from fidicl_jax.model.runtime import cache_dir
-from fidicl_jax.paths import is_remote
+from fidicl_jax.io.atomic import naming_full_disk
+from fidicl_jax.io.paths import cache_dir, is_remote
 from fidicl_jax.predict.task import Item
 
 _NAME_CHARACTERS = 60  # of up to four bytes each; a file's name holds 255 bytes

@@ -1,12 +1,15 @@
 """Paths that may lie in a bucket, and the few operations that differ there."""
 
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, cast
+
+import platformdirs
 
 from fidicl_jax.errors import InputError, quote
 
@@ -18,6 +21,11 @@ _GCS, _S3 = "the gcs extra; in the project's folder: pip install '.[gcs]'", "s3f
 _NEEDS = {"gs": _GCS, "gcs": _GCS, "s3": _S3, "s3a": _S3}
 # Each file system has its own words for a file's version.
 _STAMP = ("generation", "etag", "ETag", "blob_id", "mtime", "LastModified", "created")
+
+
+def cache_dir() -> Path:
+    """Returns the user's cache folder, for downloads, token stores and compiled programs."""
+    return Path(os.environ.get("FIDICL_CACHE_DIR") or platformdirs.user_cache_path("fidicl"))
 
 
 def is_remote(path: str | Path) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 
 import jinja2
 
-from fidicl_jax.evaluation.report import paired, reproduction, sweeps, tables
-from fidicl_jax.evaluation.report.axes import Axis, Scale
-from fidicl_jax.evaluation.report.crosstask import Gains
-from fidicl_jax.evaluation.report.measured import Measured
-from fidicl_jax.evaluation.report.published import BASELINE
-from fidicl_jax.evaluation.report.studied import Study
+from fidicl_jax.report import paired, reproduction, sweeps, tables
+from fidicl_jax.report.axes import Axis, Scale
+from fidicl_jax.report.crosstask import Gains
+from fidicl_jax.report.measured import Measured
+from fidicl_jax.report.published import BASELINE
+from fidicl_jax.report.studied import Study
 
 # A method's place here picks its colour and shape, so that they agree from report to report.
 _STYLED = ["fid", "concat", "ensemble", "readout", "fid-pairwise", "fid-ensemble", "zero-shot"]

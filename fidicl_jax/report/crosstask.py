@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from fidicl_jax.evaluation.gains import DIRECT, Comparison, Gain
 from fidicl_jax.evaluation.summary import counted, listed
+from fidicl_jax.io.versioned import read_versioned
 from fidicl_jax.training.summary import FORMAT_VERSION, SUMMARY
-from fidicl_jax.versioned import read_versioned
 
 
 def _percent(ratio: float | None) -> str:

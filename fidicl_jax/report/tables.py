@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.report import intervals, published
-from fidicl_jax.evaluation.report.intervals import Estimate
-from fidicl_jax.evaluation.report.measured import (
+from fidicl_jax.evaluation.summary import Setting, mean_name
+from fidicl_jax.report import intervals, published
+from fidicl_jax.report.intervals import Estimate
+from fidicl_jax.report.measured import (
     Measured,
     Scope,
     in_order,
     same_checkpoint,
     tasks_of,
 )
-from fidicl_jax.evaluation.summary import Setting, mean_name
 
 _Members = list[tuple[Measured, Setting]]
 

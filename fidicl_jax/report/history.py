@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import reaching
-from fidicl_jax.versioned import read_versioned
+from fidicl_jax.io.paths import reaching
+from fidicl_jax.io.versioned import read_versioned
 
 _FORMAT_VERSION = 1  # of training.json
 _POINTS = 200  # in a loss curve

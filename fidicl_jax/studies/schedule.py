@@ -11,9 +11,6 @@ from typing import Any
 from filelock import FileLock
 
 from fidicl_jax.cli import terminal
-from fidicl_jax.cli.studies import inputs
-from fidicl_jax.cli.studies.expansion import MODEL_NAMES, TRAIN, Job
-from fidicl_jax.cli.studies.processes import Processes
 from fidicl_jax.evaluation.study_folder import (
     BLOCKED,
     FAILED,
@@ -22,8 +19,11 @@ from fidicl_jax.evaluation.study_folder import (
     StudyFolder,
     StudyRun,
 )
-from fidicl_jax.identity import key_of
-from fidicl_jax.paths import make_folder, reaching
+from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.paths import make_folder, reaching
+from fidicl_jax.studies import inputs
+from fidicl_jax.studies.expansion import MODEL_NAMES, TRAIN, Job
+from fidicl_jax.studies.processes import Processes
 from fidicl_jax.training import summary
 
 # These do not change what a finished command gave.

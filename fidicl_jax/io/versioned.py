@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fidicl_jax.atomic import replacing
 from fidicl_jax.errors import InputError
-from fidicl_jax.paths import make_folder, reaching
+from fidicl_jax.io.atomic import replacing
+from fidicl_jax.io.paths import make_folder, reaching
 
 
 def write_versioned(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.data.store import file_stamp
-from fidicl_jax.model.runtime import cache_dir
+from fidicl_jax.io.paths import cache_dir
 
 # Code with these names may give other tasks, though no file that Python opened has changed.
 _UNTRACEABLE = (

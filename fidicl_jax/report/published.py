@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.report.intervals import Estimate, of_tasks
+from fidicl_jax.report.intervals import Estimate, of_tasks
 
 SHOTS = 16
 MAIN, SHOT_CURVE, PERTURBED = (7, 8), (9,), (10, 11)  # the paper's table numbers

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fidicl_jax.cli import terminal
 from fidicl_jax.errors import InputError
 
-PROGRAM = [sys.executable, "-m", "fidicl_jax.cli.studies.child"]
+PROGRAM = [sys.executable, "-m", "fidicl_jax.studies.child"]
 _PROBE = """
 import sys
 from fidicl_jax.cli import hardware

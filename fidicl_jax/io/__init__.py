@@ -1,0 +1,1 @@
+"""Paths, atomic writes, locks, format versions, identities and progress."""
