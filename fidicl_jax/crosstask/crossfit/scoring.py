@@ -38,8 +38,8 @@ class AnswerValidator:
     members: Sequence[Member]
     layout: Layout
     limit: int | None
-    models: Callable[[Checkpoint], ModelFor]
     search: Search = SEARCH
+    models: Callable[[Checkpoint], ModelFor] = lambda checkpoint: lambda _: checkpoint.model
 
     @property
     def fingerprint(self) -> str:
@@ -57,7 +57,8 @@ class AnswerValidator:
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
         model_for, scores = self.models(checkpoint), {}
         for member in self.members:
-            scorer = Fusion(Engine(model_for(member)), ZERO_SHOT, self.layout)([])
+            engine = Engine(model_for(member), attention=checkpoint.attention)
+            scorer = Fusion(engine, ZERO_SHOT, self.layout)([])
             rows = member.test_rows(self.store, self.limit)
             scores[member.name] = score(
                 scorer, rows, member.metric, checkpoint.tokenizer, self.search
