@@ -80,7 +80,7 @@ def _on_partition(
     layout = config.episodes.limited(Layout.named(origin.layout, origin.tokenizer))
     search = gin_files.make(Downstream).search
     validator = AnswerValidator(
-        store, checked, layout, config.validation.limit, partial(models_of, store=store), search
+        store, checked, layout, config.validation.limit, search, partial(models_of, store=store)
     )
     return Prepared(config, sampler, validator if checked else None, recipe)
 
