@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.data.tables import Table
-from fidicl_jax.data.tables.output import write_beside
+from fidicl_jax.data.tables.output import write_with_columns
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES
@@ -54,7 +54,7 @@ def run(
     answerer = Answerer(checkpoint, shots, reader.prompt, settings, search)
     identity = checkpoint.fingerprint, checkpoint.model.dtype_name, settings, search, reader, shots
     fusion = checkpoint.record.fusion if settings.fusion == AUTO else settings.fusion
-    journal = args.output and Journal(args.output, repr(identity).encode(), fusion or "")
+    journal = args.output and Journal(args.output, repr(identity).encode())
     if done := journal.resume(reader.items(table)) if journal else 0:
         terminal.say(f"Resuming: {done:,} of {len(table):,} rows are done already.")
     ahead, behind = tee(islice(reader.items(table), done, None))
@@ -66,9 +66,9 @@ def run(
                 terminal.print_row([" | ".join(map(str, item.fields.values()))], [terminal.width()])
                 print(terminal.plain(f"  {answer or ''}"))
             return
-        journal.add((item, {"answer": answer}) for answer, item in pairs)
-    with write_beside(args.output, table, {"prediction": pa.string()}) as write:
-        for row, record in zip(table, journal.read(reader.items(table)), strict=True):
+        journal.add(({"answer": answer}, item) for answer, item in pairs)
+    with write_with_columns(args.output, table, {"prediction": pa.string()}) as write:
+        for row, (record, _) in zip(table, journal.read(reader.items(table)), strict=True):
             write(row, record["answer"])
     journal.path.unlink(missing_ok=True)
     terminal.say(f"Wrote {args.output}.")

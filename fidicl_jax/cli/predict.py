@@ -15,10 +15,10 @@ from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, READOUT
 from fidicl_jax.io import modules
 from fidicl_jax.io.atomic import check_writable
+from fidicl_jax.io.outputs import claimed
 from fidicl_jax.io.paths import as_path, is_remote
 from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict import storage
-from fidicl_jax.predict.journal import claimed
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.rows import RowReader, file_name, read_descriptions

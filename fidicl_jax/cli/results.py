@@ -40,13 +40,13 @@ class Job:
         predictor = self.predictor
         choices = self.top, self.explain, predictor.checkpoint.model.dtype_name
         identity = storage.describe(predictor) + repr(choices).encode()
-        journal = Journal(output, identity, predictor.settings.fusion)
+        journal = Journal(output, identity)
         if done := journal.resume(self.reader.items(self.table)):
             terminal.say(f"Resuming: {done:,} of {len(self.table):,} rows are done already.")
         with closing(self._records(done)) as records:
-            journal.add(records)
+            journal.add((record, item) for item, record in records)
         with self._to_file(output) as sink:
-            accuracy = self._send(journal.read(self.reader.items(self.table)), sink)
+            accuracy = self._send((r for r, _ in journal.read(self.reader.items(self.table))), sink)
         journal.path.unlink(missing_ok=True)
         terminal.say(f"Wrote {output}.")
         return accuracy.report()

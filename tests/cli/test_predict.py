@@ -16,8 +16,9 @@ import pytest
 from fidicl_jax import FewShotClassifier
 from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.io.outputs import claimed
 from fidicl_jax.predict import storage
-from fidicl_jax.predict.journal import Journal, claimed
+from fidicl_jax.predict.journal import Journal
 from fidicl_jax.predict.task import Item
 from tests.oracle import Oracle
 

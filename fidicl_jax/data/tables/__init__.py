@@ -1,16 +1,25 @@
 """Users' tables: delimited text, JSON, Parquet and workbooks in, predictions out."""
 
 from fidicl_jax.data.tables.cells import as_text
-from fidicl_jax.data.tables.output import check_output, write_predictions
+from fidicl_jax.data.tables.output import (
+    Columns,
+    check_output,
+    prediction_columns,
+    write_predictions,
+    write_with_columns,
+)
 from fidicl_jax.data.tables.source import ReadOptions, Row
 from fidicl_jax.data.tables.table import Table, open_table
 
 __all__ = [
+    "Columns",
     "ReadOptions",
     "Row",
     "Table",
     "as_text",
     "check_output",
     "open_table",
+    "prediction_columns",
     "write_predictions",
+    "write_with_columns",
 ]

@@ -19,7 +19,7 @@ from fidicl_jax.io.atomic import check_writable, replacing
 
 Numbers = Mapping[str, float] | None
 _WriteCells = Callable[[Sequence[Any]], object]
-_Added = Mapping[str, pa.DataType]
+Columns = Mapping[str, pa.DataType]  # the columns that an output adds, with their Parquet types
 
 _NUMBERS = pa.map_(pa.string(), pa.float64())
 _ADDED = {"prediction": pa.string(), "scores": _NUMBERS, "probabilities": _NUMBERS}
@@ -33,6 +33,13 @@ def check_output(path: Path) -> None:
     check_writable(path)
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"{path}: unknown format; the name must end in {', '.join(_WRITERS)}")
+
+
+def prediction_columns(*, multi_label: bool = False) -> dict[str, pa.DataType]:
+    """Returns the columns that a classifier adds: prediction, scores and probabilities."""
+    by_choice = pa.map_(pa.string(), pa.float64())
+    prediction = pa.list_(pa.string()) if multi_label else pa.string()
+    return {"prediction": prediction, "scores": by_choice, "probabilities": by_choice}
 
 
 @contextmanager
@@ -51,12 +58,12 @@ def write_predictions(
     ) -> None:
         write_row(row, prediction, _floats(scores), _floats(probabilities), *more)
 
-    with write_beside(path, table, added) as write_row:
+    with write_with_columns(path, table, added) as write_row:
         yield write
 
 
 @contextmanager
-def write_beside(path: Path, table: Table, added: _Added) -> Iterator[Callable[..., object]]:
+def write_with_columns(path: Path, table: Table, added: Columns) -> Iterator[Callable[..., object]]:
     """Give `write(row, *cells)`, with a cell for each column that is added."""
     check_output(path)
     names = unique_names(table.columns, reserved=added)
@@ -81,7 +88,7 @@ def defused(cell: Any) -> str:
 
 
 @contextmanager
-def _csv(path: Path, names: list[str], table: Table, added: _Added) -> Iterator[_WriteCells]:
+def _csv(path: Path, names: list[str], table: Table, added: Columns) -> Iterator[_WriteCells]:
     # Excel reads a CSV as UTF-8 only if it starts with a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
@@ -90,13 +97,13 @@ def _csv(path: Path, names: list[str], table: Table, added: _Added) -> Iterator[
 
 
 @contextmanager
-def _jsonl(path: Path, names: list[str], table: Table, added: _Added) -> Iterator[_WriteCells]:
+def _jsonl(path: Path, names: list[str], table: Table, added: Columns) -> Iterator[_WriteCells]:
     with path.open("w", encoding="utf-8", newline="") as file:
         yield lambda cells: file.write(as_json(dict(zip(names, cells, strict=True))) + "\n")
 
 
 def _parquet(
-    path: Path, names: list[str], table: Table, added: _Added
+    path: Path, names: list[str], table: Table, added: Columns
 ) -> AbstractContextManager[_WriteCells]:
     if table.source.schema is not None:
         types = table.source.schema.types
@@ -106,7 +113,7 @@ def _parquet(
 
 
 _WRITERS: dict[
-    str, Callable[[Path, list[str], Table, _Added], AbstractContextManager[_WriteCells]]
+    str, Callable[[Path, list[str], Table, Columns], AbstractContextManager[_WriteCells]]
 ] = {
     ".csv": _csv,
     ".jsonl": _jsonl,
