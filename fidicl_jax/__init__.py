@@ -9,10 +9,13 @@ from fidicl_jax.errors import FidiclWarning, InputError
 _MODULES = {
     "Experiment": "config.experiment",
     "FewShotClassifier": "predict.classifier",
+    "Results": "results.loading",
     "add_method": "fusion.methods",
+    "evaluate": "api.evaluate",
     "export_checkpoint": "model.checkpoint",
     "load_checkpoint": "model.checkpoint",
     "load_config": "config.experiment",
+    "load_results": "results.loading",
 }
 __all__ = ["FidiclWarning", "InputError", *_MODULES]
 

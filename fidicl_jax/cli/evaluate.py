@@ -1,22 +1,11 @@
 """Run the paper's evaluation protocol. Run it again to resume, or to add tasks and methods."""
 
 import argparse
-from dataclasses import replace
-from pathlib import Path
 
-from fidicl_jax.cli import gin_files, hardware, options, report, run_setup, task_setup, terminal
-from fidicl_jax.cli.run_setup import Evaluation
-from fidicl_jax.errors import InputError, warn
-from fidicl_jax.evaluation.evaluate import evaluate, make_learners
-from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.results import ResultFolder
-from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES, READOUT
-from fidicl_jax.io import hosts, lock
-from fidicl_jax.io.paths import as_path
-from fidicl_jax.model.checkpoint import load_tokenizer
-from fidicl_jax.model.hardware import Hardware
-from fidicl_jax.model.loading import open_model
-from fidicl_jax.predict.settings import layout_note, own_method
+from fidicl_jax.api.evaluate import check_evaluation, evaluate
+from fidicl_jax.cli import options, report, terminal
+from fidicl_jax.config.experiment import Experiment
+from fidicl_jax.io import hosts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,55 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_data(parser)
 
 
-def settings(args: argparse.Namespace) -> tuple[Evaluation, Protocol, task_setup.Data]:
-    """Checked, with no device."""
-    gin_files.parse(args.gin_file, args.gin_bindings)
-    config, protocol, data = (
-        gin_files.make(cls, args) for cls in (Evaluation, Protocol, task_setup.Data)
-    )
-    if not config.output:
-        raise InputError("name the result folder with --output")
-    config.check(data)
-    return config, protocol, data
+def settings(args: argparse.Namespace) -> Experiment:
+    """Reads the flags and gin files, and checks them without touching a device."""
+    config = options.config(args, "evaluation", "protocol", "data", "hardware")
+    check_evaluation(config)
+    return config
 
 
 def run(args: argparse.Namespace) -> None:
-    config, protocol, data = settings(args)
-    output, devices = as_path(str(config.output)), run_setup.make_hardware(args)
-    hardware.join(args)
-    devices.announce()
-    with lock.holding(output):
-        _evaluate(config, protocol, data, output, devices)
+    config = settings(args)
+    hosts.join(args.coordinator, args.processes, args.process_id)
+    output = evaluate(config=config).path
     if hosts.is_first():
         report.print_summary([output])
         terminal.say(f"Wrote {output / 'results.csv'}. For charts: fidicl report {output}")
-
-
-def _evaluate(
-    config: Evaluation, protocol: Protocol, data: task_setup.Data, output: Path, mesh: Hardware
-) -> None:
-    fusions, tunings = config.fusions, config.tunings
-    store = data.open_store(
-        load_tokenizer(config.model),
-        protocol.task_names,
-        build=config.build and data.can_build(),
-        skip_absent=protocol.skip_absent,
-    )
-    checkpoint = open_model(config.model, config.dtype, mesh)
-    record = checkpoint.record
-    if record.is_inferred and not config.layout:
-        record = record.continuing(output, hosts.from_first(ResultFolder(output).layout))
-    checkpoint = replace(checkpoint, record=replace(record, **config.rules))
-    own = record.fusion
-    note = f"It is read in the {checkpoint.record.layout} layout"
-    note = note if own else layout_note(checkpoint, None)
-    if AUTO in fusions:
-        data.find_methods([own])
-        own = own and own_method(checkpoint)
-        why = "was trained for it" if own else "was not trained for fusion, which would harm it"
-        terminal.say(f"auto is {own or READOUT}: {checkpoint.name} {why}. {note}.")
-    if others := [name for name in fusions if name not in (*OTHER_NAMES, "zero-shot", own)]:
-        warn(f"{checkpoint.name} was not trained for {', '.join(others)}. {note}")
-    named = [(own or READOUT) if name == AUTO else name for name in fusions]
-    learners = make_learners(checkpoint, named, tunings=tunings)
-    evaluate(checkpoint, learners, store, protocol, output)

@@ -8,14 +8,14 @@ from rich.cells import cell_len
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation import gains
-from fidicl_jax.evaluation.results import ResultFolder
-from fidicl_jax.evaluation.summary import listed
 from fidicl_jax.io.atomic import check_writable, replacing
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.report import measured, page, paired, reproduction, studied, tables
 from fidicl_jax.report.crosstask import Gains
 from fidicl_jax.report.intervals import Estimate
+from fidicl_jax.results import gains
+from fidicl_jax.results.folder import ResultFolder
+from fidicl_jax.results.summary import listed
 
 _WIDEST = 40  # a column
 _BINDINGS = 3  # on a run's line

@@ -1,1 +1,1 @@
-"""The paper's evaluation protocol, its result folders, and the report on them."""
+"""The paper's evaluation protocol: what to measure, and scoring it into a result folder."""

@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.results import OTHER_TASK, Cell, ResultFolder, Run
 from fidicl_jax.evaluation.runner import Plan, Runner
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
@@ -22,6 +21,7 @@ from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.io.identity import changed_inputs, key_of, method_input, warn_of_unrecorded
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.readout.learner import REVISION, Readout
+from fidicl_jax.results.folder import OTHER_TASK, Cell, ResultFolder, Run
 from fidicl_jax.training.finetuning import FineTuner
 from fidicl_jax.training.tuning import BASELINES, FineTune
 

@@ -15,10 +15,10 @@ from fidicl_jax.data.examples import Example
 from fidicl_jax.data.perturbations import PERTURBATIONS
 from fidicl_jax.data.store import ANY_SEED, Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.results import OTHER_TASK, Cell
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.io.checked import Checked, within
+from fidicl_jax.results.folder import OTHER_TASK, Cell
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,10 @@ from fidicl_jax.data.perturbations import perturb
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
-from fidicl_jax.evaluation.results import OTHER_TASK, Cell, Result
 from fidicl_jax.fusion.learner import Fusion, Learner, Scorer
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.predict.readout.learner import Readout
+from fidicl_jax.results.folder import OTHER_TASK, Cell, Result
 from fidicl_jax.training.finetuning import FineTuner
 from fidicl_jax.training.params import Params
 

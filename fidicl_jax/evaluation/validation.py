@@ -7,9 +7,9 @@ from fidicl_jax.errors import warn
 from fidicl_jax.evaluation.evaluate import data_hash, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.runner import Plan, Runner
-from fidicl_jax.evaluation.summary import task_means
 from fidicl_jax.io.identity import key_of
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.results.summary import task_means
 from fidicl_jax.training.config import RunConfig
 
 

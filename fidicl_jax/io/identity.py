@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fidicl_jax.errors import warn
+from fidicl_jax.errors import InputError, warn
 
 # The fields that always count, in the order in which they are hashed. Never add to these lists.
 # Any other field counts only when it is not at its default, so a new field orphans nothing as
@@ -44,6 +44,7 @@ _ALWAYS = {
     "Heads": "length task_dropout rate",
 }
 _METHOD = "the hash of the method "
+_MOST_CHANGES = 6  # in one message
 
 
 def key_of(*parts: Any) -> str:
@@ -79,6 +80,37 @@ def text_of(part: Any) -> str:
     """`fields_of`, as text to hash."""
     fields = ", ".join(f"{name}={value!r}" for name, value in fields_of(part).items())
     return f"{type(part).__name__}({fields})"
+
+
+def check_same_run(
+    folder: object,
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
+    *,
+    complete: bool = False,
+    part: str = "",
+    remedy: str = "use a new folder",
+) -> None:
+    """Refuses to add work to `folder` if the work that it holds came from other values.
+
+    Args:
+        before: the values that the folder records, by the names that a message gives them.
+        now: the values of the run that would continue it.
+        complete: whether a name that only one side has is a difference, as for settings. If not,
+            it is an input that the other side did not use, or that an older release left out.
+        part: the name of the method or task that the values describe, if it is not the whole run.
+        remedy: what the message tells the user to do.
+    """
+    if changes := (changed_settings if complete else changed_inputs)(before, now):
+        detail = "; ".join(changes[:_MOST_CHANGES])
+        if len(changes) > _MOST_CHANGES:
+            detail += f"; and {len(changes) - _MOST_CHANGES:,} more"
+        subject = f"{part} has changed: " if part else ""
+        raise InputError(f"{folder} holds another run ({subject}{detail}); {remedy}")
+    # Work from version 0.1.0, or from another Python, has no hash to check a method against.
+    for name in now:
+        if name.startswith(_METHOD) and name not in before:
+            warn(f"{folder} does not record {name}; if you have edited it, use a new folder")
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

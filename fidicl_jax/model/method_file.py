@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from fidicl_jax.errors import InputError
+from fidicl_jax.io.versioned import check_version
 from fidicl_jax.model.files import Files, reading
 
 METHOD_FILE = "fidicl_method.safetensors"
@@ -18,8 +18,7 @@ def read_params(files: Files) -> dict[str, np.ndarray]:
     if (path := files.find(METHOD_FILE)) is None:
         return {}
     with reading(path), safe_open(path, "np") as file:
-        if int(file.metadata()["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{path} is in a format that needs a newer fidicl-jax")
+        check_version(int(file.metadata()["format_version"]), FORMAT_VERSION, path)
         return {name: file.get_tensor(name) for name in sorted(file.keys())}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.errors import InputError, quote, unknown, warn
+from fidicl_jax.io.versioned import check_version
 from fidicl_jax.model.files import CONFIG, Files, read_json, write_json
 
 RECORD = "fidicl.json"
@@ -57,14 +58,8 @@ class Record:
             record = cls.from_name(earlier.replace("\\", "/"))
             return replace(record, is_inferred=record != cls())
         saved = read_json(path)
-        version = saved.pop("format_version", None)
+        check_version(saved.pop("format_version", None), FORMAT_VERSION, path)
         try:
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise InputError(f"format {version} needs a newer fidicl-jax")
-            if version not in (1, FORMAT_VERSION):
-                raise InputError(
-                    f"format_version must be 1 or {FORMAT_VERSION}, not {quote(version)}"
-                )
             known = [one.name for one in fields(cls) if one.compare]
             if surplus := saved.keys() - known:
                 raise unknown("setting", min(surplus), known)

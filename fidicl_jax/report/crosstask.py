@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fidicl_jax.evaluation.gains import DIRECT, Comparison, Gain
-from fidicl_jax.evaluation.summary import counted, listed
 from fidicl_jax.io.versioned import read_versioned
+from fidicl_jax.results.gains import DIRECT, Comparison, Gain
+from fidicl_jax.results.summary import counted, listed
 from fidicl_jax.training.summary import FORMAT_VERSION, SUMMARY
 
 

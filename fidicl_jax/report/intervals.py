@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.special import ndtri, stdtrit
 
-from fidicl_jax.evaluation import summary
-from fidicl_jax.evaluation.results import Cell
+from fidicl_jax.results import summary
+from fidicl_jax.results.folder import Cell
 
 _UPPER = 0.975
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.results import Cell, ResultFolder
-from fidicl_jax.evaluation.summary import Setting, counted, listed, template_means
 from fidicl_jax.report import intervals
 from fidicl_jax.report.intervals import Estimate, Marks
 from fidicl_jax.report.published import SHOTS, Model, model_name
+from fidicl_jax.results.folder import Cell, ResultFolder
+from fidicl_jax.results.summary import Setting, counted, listed, template_means
 
 Scope = frozenset[tuple[str, str]]  # tasks with their templates
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fidicl_jax.evaluation.results import Cell
 from fidicl_jax.report import intervals, tables
 from fidicl_jax.report.intervals import Difference, Marks
 from fidicl_jax.report.measured import in_order
 from fidicl_jax.report.studied import Results, Study
+from fidicl_jax.results.folder import Cell
 
 _Pairs = dict[Cell, tuple[Marks, Marks]]
 

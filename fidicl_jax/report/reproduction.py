@@ -5,13 +5,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.study_folder import FINISHED
-from fidicl_jax.evaluation.summary import Setting, counted, listed
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Difference, Estimate
 from fidicl_jax.report.measured import in_order, seed_count
 from fidicl_jax.report.studied import Results, Run, Study
 from fidicl_jax.report.tables import Column
+from fidicl_jax.results.study_folder import FINISHED
+from fidicl_jax.results.summary import Setting, counted, listed
 
 _TITLES = {
     7: "main results",

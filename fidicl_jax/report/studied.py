@@ -6,13 +6,13 @@ from math import ceil
 from pathlib import Path
 
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.results import ResultFolder
-from fidicl_jax.evaluation.study_folder import FINISHED, PENDING, StudyFolder, StudyRun
-from fidicl_jax.evaluation.summary import Setting, counted, listed
 from fidicl_jax.report import bindings
 from fidicl_jax.report.crosstask import Routes
 from fidicl_jax.report.history import History, is_work_folder
 from fidicl_jax.report.measured import Measured, in_order
+from fidicl_jax.results.folder import ResultFolder
+from fidicl_jax.results.study_folder import FINISHED, PENDING, StudyFolder, StudyRun
+from fidicl_jax.results.summary import Setting, counted, listed
 
 _LABEL = 64  # characters of bindings beside a name; with more, they stand only in the list of runs
 _STYLES = 8  # curves in a chart, each with its own colour and shape

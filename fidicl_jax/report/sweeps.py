@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.results import OTHER_TASK
-from fidicl_jax.evaluation.summary import Setting, mean_name
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Estimate
 from fidicl_jax.report.measured import (
@@ -15,6 +13,8 @@ from fidicl_jax.report.measured import (
     same_checkpoint,
     tasks_of,
 )
+from fidicl_jax.results.folder import OTHER_TASK
+from fidicl_jax.results.summary import Setting, mean_name
 
 _PERTURBATIONS = ["none", "random_label", "wrong_label", "no_label", "no_input", OTHER_TASK]
 _ZERO_SHOT = Setting("zero-shot", 0)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.summary import Setting, mean_name
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Estimate
 from fidicl_jax.report.measured import (
@@ -15,6 +14,7 @@ from fidicl_jax.report.measured import (
     same_checkpoint,
     tasks_of,
 )
+from fidicl_jax.results.summary import Setting, mean_name
 
 _Members = list[tuple[Measured, Setting]]
 

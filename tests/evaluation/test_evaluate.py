@@ -13,7 +13,7 @@ import pytest
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.evaluation.evaluate import evaluate, make_learners
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
-from fidicl_jax.evaluation.results import ResultFolder
+from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.model.sharding import make_mesh
 from tests import stores

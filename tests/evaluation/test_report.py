@@ -12,9 +12,9 @@ from bs4 import BeautifulSoup
 from fidicl_jax.cli import report
 from fidicl_jax.cli.main import main
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.results import Cell, Result, ResultFolder, Run
-from fidicl_jax.evaluation.study_folder import StudyFolder, StudyRun
-from fidicl_jax.evaluation.summary import suite_mean
+from fidicl_jax.results.folder import Cell, Result, ResultFolder, Run
+from fidicl_jax.results.study_folder import StudyFolder, StudyRun
+from fidicl_jax.results.summary import suite_mean
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.report import (
     bindings,

@@ -2,8 +2,8 @@ import pytest
 
 from fidicl_jax.data.paper import SUITES
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.results import Cell, Result
-from fidicl_jax.evaluation.summary import mean_name, suite_mean
+from fidicl_jax.results.folder import Cell, Result
+from fidicl_jax.results.summary import mean_name, suite_mean
 
 ELEVEN = SUITES["meta_test_11"]
 

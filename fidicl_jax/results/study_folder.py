@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.results import COLUMNS, ResultFolder
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
 from fidicl_jax.io.versioned import read_versioned, write_versioned
+from fidicl_jax.results.folder import COLUMNS, ResultFolder
 
 FORMAT_VERSION = 1
 PENDING, FINISHED, FAILED, BLOCKED = "pending", "finished", "failed", "blocked"

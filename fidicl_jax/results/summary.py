@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError
-from fidicl_jax.evaluation.results import Cell, Result
+from fidicl_jax.results.folder import Cell, Result
 
 
 class Setting(NamedTuple):

@@ -1,0 +1,155 @@
+"""`evaluate`: from settings and a model's name to a result folder."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fidicl_jax.config.experiment import Experiment, File, as_config
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.evaluation.evaluate import evaluate as evaluate_learners
+from fidicl_jax.evaluation.evaluate import make_learners
+from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES, READOUT
+from fidicl_jax.io import hosts, lock
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.io.progress import shown
+from fidicl_jax.model import runtime
+from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer
+from fidicl_jax.model.loading import open_model
+from fidicl_jax.predict.settings import Settings, layout_note, own_method
+from fidicl_jax.results.folder import ResultFolder
+from fidicl_jax.results.loading import Results
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: File | Checkpoint | None = None,
+    *,
+    config: Experiment | File | Sequence[File] | None = None,
+    tasks: str | Sequence[str] | None = None,
+    templates: str | Sequence[str] | None = None,
+    fusion: str | Sequence[str] | None = None,
+    seeds: int | Sequence[int] | None = None,
+    shots: int | Sequence[int] | None = None,
+    perturbations: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    store: File | None = None,
+    data_dir: File | None = None,
+    output: File | None = None,
+    progress: bool = False,
+) -> Results:
+    """Scores a model on held-out tasks by the paper's protocol, as `fidicl evaluate` does.
+
+    Each task is scored with every template, method, number of shots, seed and perturbation. An
+    argument that is None takes its value from `config`, and one name or number stands for a list
+    of one. Calling it again with the same `output` resumes, or adds tasks and methods.
+
+    Args:
+        model: a Hub name, a folder, a URL, or a checkpoint from `load_checkpoint`. A checkpoint
+            keeps its float type and devices.
+        config: an `Experiment`, or gin files. It holds every setting, also those with no argument
+            here, such as `Protocol.keep_overlap`.
+        tasks: suites, tasks or mixtures. The default is the paper's "meta_test_11".
+        templates: the names of promptsource's templates. The default is all of them.
+        fusion: the methods, such as "fid", "zero-shot", "readout" or a name from `add_learner`.
+            The default, "auto", is the one that the model was trained for, or else the readout.
+        seeds: the seeds that choose the shots. The default is the paper's five.
+        shots: the numbers of shots. The default is 16.
+        perturbations: changes to the shots, such as "random_label". The default is "none".
+        limit: scores a seeded sample of this many queries of each task, and not all of them.
+        dtype: "auto", "float32", "bfloat16" or "int8".
+        layout: "paper" or "t5". The default is the one that the model records.
+        store: the token store's folder or URL. The default is in the user's cache.
+        data_dir: a local mirror of the data sets. The default is `$FIDICL_DATA_DIR`, or the Hub.
+        output: the result folder, or its URL. Without one, the results lie in a temporary folder,
+            which lasts as long as the returned object.
+        progress: whether to show a progress bar.
+
+    Returns:
+        Everything in the result folder, including what earlier calls put there.
+
+    Raises:
+        InputError: a setting is not allowed, the model or the data cannot be read, or `output` is
+            in use or holds results of another model, other data or other settings.
+    """
+    loaded = model if isinstance(model, Checkpoint) else None
+    arguments = {
+        "Evaluation.model": loaded.name if loaded else model,
+        "Evaluation.fusion": fusion,
+        "Evaluation.dtype": dtype,
+        "Evaluation.layout": layout,
+        "Evaluation.output": output,
+        "Protocol.tasks": _as_list(tasks),
+        "Protocol.templates": _as_list(templates),
+        "Protocol.seeds": _as_list(seeds),
+        "Protocol.shots": _as_list(shots),
+        "Protocol.perturbations": _as_list(perturbations),
+        "Protocol.limit": limit,
+        "Data.store": store,
+        "Data.data_dir": data_dir,
+    }
+    given = {name: value for name, value in arguments.items() if value is not None}
+    config = as_config(config).override(given)
+    check_evaluation(config, needs_output=False)
+    config.hardware.announce()
+    if config.evaluation.output:
+        results = Results(as_path(config.evaluation.output))
+    else:
+        scratch = TemporaryDirectory(prefix="fidicl-results-")
+        results = Results(Path(scratch.name), scratch)
+    with lock.holding(results.path), runtime.compile_cache(results.path), shown(progress):
+        _evaluate(config, loaded, results.path)
+    return results
+
+
+def check_evaluation(config: Experiment, *, needs_output: bool = True) -> None:
+    """Checks an evaluation's settings against each other, with no device, model or data.
+
+    Raises:
+        InputError: a method is unknown, a setting does not suit it, or no output is named.
+    """
+    settings = config.evaluation
+    if needs_output and not settings.output:
+        raise InputError("name the result folder with --output")
+    runtime.check_dtype(settings.dtype, training=bool(config.tunings()))
+    config.data.find_methods(settings.fusions)
+    for fusion in settings.fusions:
+        Settings(fusion=fusion, **settings.rules).check()
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> None:
+    settings, protocol, data = config.evaluation, config.protocol, config.data
+    fusions = settings.fusions
+    store = data.open_store(
+        loaded.tokenizer if loaded else load_tokenizer(settings.model),
+        protocol.task_names,
+        build=settings.build and data.can_build(),
+        skip_absent=protocol.skip_absent,
+    )
+    checkpoint = loaded or open_model(settings.model, settings.dtype, config.hardware)
+    record = checkpoint.record
+    if record.is_inferred and not settings.layout:
+        record = record.continuing(output, hosts.from_first(ResultFolder(output).layout))
+    checkpoint = replace(checkpoint, record=replace(record, **settings.rules))
+    own = record.fusion
+    note = f"It is read in the {checkpoint.record.layout} layout"
+    note = note if own else layout_note(checkpoint, None)
+    if AUTO in fusions:
+        data.find_methods([own])
+        own = own and own_method(checkpoint)
+        why = "was trained for it" if own else "was not trained for fusion, which would harm it"
+        log.info("auto is %s: %s %s. %s.", own or READOUT, checkpoint.name, why, note)
+    if others := [name for name in fusions if name not in (*OTHER_NAMES, "zero-shot", own)]:
+        warn(f"{checkpoint.name} was not trained for {', '.join(others)}. {note}")
+    named = [(own or READOUT) if name == AUTO else name for name in fusions]
+    learners = make_learners(checkpoint, named, tunings=config.tunings())
+    evaluate_learners(checkpoint, learners, store, protocol, output)
