@@ -23,19 +23,15 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.common import arguments
-from fidicl_jax.cli import (
-    gin_files,
-    run_setup,  # noqa: F401  (for the names that a gin file holds)
-)
-from fidicl_jax.cli.task_setup import Data
+from fidicl_jax import load_config
+from fidicl_jax.config.data import Data
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
 from fidicl_jax.model.checkpoint import load_tokenizer
-from fidicl_jax.model.config import T5Config
 from fidicl_jax.training import accelerators
 from fidicl_jax.training.config import Episodes, Model, RunConfig
-from fidicl_jax.training.loop import updates
+from fidicl_jax.training.feed import updates
 from fidicl_jax.training.trainer import Trainer
 
 RUNS = [("base", "h100-1"), ("base", "h100-8"), ("base", "v4-8"), ("xl", "v5e-32")]
@@ -44,8 +40,7 @@ ROUNDS, TIMED = 7, 100
 
 
 def trainer_for(size: str, name: str, layout: Layout) -> Trainer:
-    gin_files.parse([f"models/{size}.gin"], [])
-    shape, accelerator = gin_files.make(T5Config), accelerators.find(name)
+    shape, accelerator = load_config(f"models/{size}.gin").model.shape, accelerators.find(name)
     mesh = sharding.make_mesh(jax.devices()[: accelerator.devices], accelerator.devices)
     run = RunConfig(Model(shape=shape), Episodes(loss_group=1))
     return Trainer(run, shape, layout, mesh, jnp.dtype("bfloat16"), int(accelerator.chip.memory))
@@ -92,8 +87,9 @@ def preparing_seconds(trainer: Trainer, draw: Callable[[int], Any]) -> float:
 
 
 def other_rounds(args: argparse.Namespace) -> Generator[float, None, None]:
-    """Runs this file on another checkout's package."""
-    command = [sys.executable, __file__, "--serve", "--data-dir", str(args.data_dir)]
+    """Runs another checkout's copy of this benchmark, on its own package."""
+    program = args.against / "benchmarks" / Path(__file__).name
+    command = [sys.executable, program, "--serve", "--data-dir", str(args.data_dir)]
     with subprocess.Popen(
         [*command, *(["--store", args.store] if args.store else [])],
         env=os.environ | {"PYTHONPATH": str(args.against)},

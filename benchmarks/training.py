@@ -20,8 +20,8 @@ from fidicl_jax.model import runtime, sharding
 from fidicl_jax.model.loading import open_model
 from fidicl_jax.training.config import Episodes, Model, RunConfig, Training
 from fidicl_jax.training.feed import draw, updates
-from fidicl_jax.training.loop import Loop
 from fidicl_jax.training.params import params_of
+from fidicl_jax.training.steps import take_steps
 from fidicl_jax.training.stopping import StopRequest
 from fidicl_jax.training.trainer import Trainer
 
@@ -66,8 +66,14 @@ def main() -> None:
     model, layout = checkpoint.model, Layout.named("paper", checkpoint.tokenizer)
     mesh, memory = sharding.make_mesh(jax.devices()[:1]), runtime.training_bytes()
     trainer = Trainer(run, model.config, layout, mesh, model.dtype, memory, cpu=True)
-    state, ceiling = trainer.step.start(params_of(model)), runtime.matmul_ceiling(model.dtype).best
-    loop = Loop(trainer, sampler, state, None, StopRequest(), lambda *_: None, ceiling)
+    state = trainer.step.start(params_of(model))
+
+    def our_steps() -> list:
+        nonlocal state
+        steps = list(take_steps(trainer, state, updates(trainer, sampler, 0), 0, StopRequest()))
+        state = steps[-1].state
+        return [step.metrics for step in steps]
+
     trainer.choose_shapes(partial(draw, sampler, 1))
     episodes = [update.episodes[0] for update in updates(trainer, sampler, 0)]
     theirs = torch_step(args.model)
@@ -77,11 +83,11 @@ def main() -> None:
         result = work()
         return (time.perf_counter() - began) / args.steps, result
 
-    print(f"first round, with compiling: {timed(lambda: list(loop(0)))[0]:.1f} s a step")
+    print(f"first round, with compiling: {timed(our_steps)[0]:.1f} s a step")
     theirs(min(episodes, key=lambda episode: episode.tokens))
     seconds: dict[str, list[float]] = {"fidicl-jax": [], "transformers": []}
     for _ in range(args.rounds):
-        ours, lines = timed(lambda: list(loop(0)))
+        ours, lines = timed(our_steps)
         seconds["fidicl-jax"].append(ours)
         seconds["transformers"].append(timed(lambda: list(map(theirs, episodes)))[0])
         print(

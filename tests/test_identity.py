@@ -47,8 +47,11 @@ def test_a_checkpoints_fingerprint(config, monkeypatch):
 @pytest.mark.parametrize("later", [lambda cls: cls, grown])
 def test_a_runs_settings(later):
     fresh = RunConfig(later(Model)(shape=later(T5Config)(**SIZES)), later(Episodes)())
-    assert key_of(fresh.meaning()) == "d3f979ecefc23c103f59ef7353bd1a43"
-    assert key_of(RunConfig(Model(pretrained="m")).meaning()) == "6fc92c59addec4e05c06dc7b1f4cffc3"
+    assert key_of(fresh.resume_identity()) == "d3f979ecefc23c103f59ef7353bd1a43"
+    assert (
+        key_of(RunConfig(Model(pretrained="m")).resume_identity())
+        == "6fc92c59addec4e05c06dc7b1f4cffc3"
+    )
     assert [key_of(settings_of(later(cls)())) for cls in (CrossFit, Experts, Heads)] == [
         "ec79a88498198e26e8d66a4d3c7d4b8e",
         "671bc3e714722367cd3291553525ad11",

@@ -76,7 +76,7 @@ class Check:
         state = trainer.step.start(self._placed(mesh))
         state, metrics = trainer.step(state, update.batches, 0, 1, 1e-4)
         # After one step, Adam's first moment is a multiple of the clipped gradient.
-        gradients = [*jax.tree.leaves(optax.tree.get(state.moments, "mu")), metrics["grad_norm"]]
+        gradients = [*jax.tree.leaves(optax.tree.get(state.opt_state, "mu")), metrics["grad_norm"]]
         return jax.device_get({"loss": [metrics["loss"]], "gradients": gradients})
 
     def _placed(self, mesh: Mesh) -> Params:

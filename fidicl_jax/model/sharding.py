@@ -102,7 +102,7 @@ def upload(value: np.ndarray, where: NamedSharding) -> Array:
 
 def download(value: Array) -> np.ndarray:
     """The whole array. If it spans hosts, all of them must ask."""
-    if value.is_fully_addressable:
+    if isinstance(value, np.ndarray) or value.is_fully_addressable:
         return np.asarray(value)
     return multihost_utils.process_allgather(value, tiled=True)
 

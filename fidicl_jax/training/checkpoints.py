@@ -1,20 +1,38 @@
 """A run's Orbax checkpoints: written in the background, and whole or absent."""
 
 import errno
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.paths import is_remote
+from fidicl_jax.io.versioned import check_version
 from fidicl_jax.training.params import Params
 from fidicl_jax.training.step import State
 
 FORMAT_VERSION = 1
+
+
+@contextmanager
+def quiet_orbax() -> Iterator[None]:
+    """Hides Orbax's logs. A failed save is raised once, but each of its writes logs it too."""
+
+    def is_critical(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.CRITICAL
+
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("absl", "asyncio")):
+            logger.addFilter(is_critical)
+            stack.callback(logger.removeFilter, is_critical)
+        yield
 
 
 class _Retention:
@@ -22,18 +40,23 @@ class _Retention:
         self.latest, self.best = latest, best
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
-        steps = [one.step for one in checkpoints]
+        steps = [checkpoint.step for checkpoint in checkpoints]
         return [step in (*sorted(steps)[-self.latest :], self.best()) for step in steps]
 
 
 class Checkpoints:
     """Keeps the `keep` latest and the `best`. Others go only once a newer one is whole."""
 
-    def __init__(self, folder: Path, keep: int, best: Callable[[], int | None]) -> None:
+    def __init__(
+        self, folder: Path, keep: int | None = None, best: Callable[[], int | None] = lambda: None
+    ) -> None:
+        """Without `keep` it only reads, and leaves alone a save that another process has begun."""
         self._folder = str(folder if is_remote(folder) else folder.absolute())
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=_Retention(keep, best), cleanup_tmp_directories=True
-        )
+        options = ocp.CheckpointManagerOptions(read_only=True, create=False)
+        if keep is not None:
+            options = ocp.CheckpointManagerOptions(
+                preservation_policy=_Retention(keep, best), cleanup_tmp_directories=True
+            )
         with self._blaming("open"):
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
@@ -42,10 +65,10 @@ class Checkpoints:
         return sorted(self._manager.all_steps())
 
     def save(self, step: int, state: State, record: dict[str, Any]) -> None:
-        """Returns once the arrays are copied to the host."""
+        """Starts a save, and returns once the arrays are copied to the host."""
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(state.trainable | state.frozen),
-            moments=ocp.args.StandardSave(state.moments),
+            moments=ocp.args.StandardSave(state.opt_state),
             run=ocp.args.JsonSave({"format_version": FORMAT_VERSION, "step": step, **record}),
         )
         with self._blaming("save to"):
@@ -62,20 +85,26 @@ class Checkpoints:
 
     def record(self, step: int) -> dict[str, Any]:
         record = self._restore(step, "run", ocp.args.JsonRestore())
-        if record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{self._folder} is in a format that needs a newer fidicl-jax")
+        check_version(record["format_version"], FORMAT_VERSION, self._folder)
         return record
 
     def params(self, step: int, like: State) -> Params:
-        """`like` gives the shardings, which need not be those that were saved."""
+        """Restores the parameters with the shardings of `like`, which may be another mesh's."""
         return self._restore(step, "params", ocp.args.StandardRestore(like.trainable | like.frozen))
+
+    def params_on_host(self, step: int) -> Params:
+        """Returns the saved parameters as NumPy arrays, whatever mesh they were trained on."""
+        with self._blaming(f"read step {step} of"):
+            metadata = ocp.StandardCheckpointer().metadata(f"{self._folder}/{step}/params")
+        like = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), metadata.item_metadata.tree)
+        return self._restore(step, "params", ocp.args.StandardRestore(like))
 
     def state(self, step: int, like: State) -> State:
         params = self.params(step, like)
         return State(
             {name: params[name] for name in like.trainable},
             {name: params[name] for name in like.frozen},
-            self._restore(step, "moments", ocp.args.StandardRestore(like.moments)),
+            self._restore(step, "moments", ocp.args.StandardRestore(like.opt_state)),
         )
 
     def _restore(self, step: int, item: str, how: Any) -> Any:

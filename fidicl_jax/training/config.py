@@ -27,6 +27,8 @@ SCHEDULES = ("linear", "constant")
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Checked):
+    """The model that training starts from: a pretrained one, or random weights of a shape."""
+
     pretrained: str | None = None
     shape: T5Config | None = None  # of random weights, and of a plan that downloads nothing
     tokenizer: str = "google-t5/t5-small"  # of random weights
@@ -72,7 +74,7 @@ class Episodes(Checked):
         return get_method(self.fusion)
 
     def limited(self, layout: Layout) -> Layout:
-        """With the paper's training limits, or with these where they are set."""
+        """Returns `layout` with the paper's limits on length for training, or with these."""
         limits = dict.fromkeys(["shot_input", "query_input", "zero_shot_input"], self.max_input)
         limits |= dict.fromkeys(["shot_target", "answer", "zero_shot_answer"], self.max_target)
         given: dict[str, Any] = {name: limit for name, limit in limits.items() if limit}
@@ -81,6 +83,8 @@ class Episodes(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(Checked):
+    """The optimiser and its schedule. The defaults are the paper's for FiD."""
+
     name: str = "adamw"
     learning_rate: NonNegative = 1e-4
     schedule: str = "linear"
@@ -109,6 +113,8 @@ class Batching(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Validation(Checked):
+    """The tasks that choose which checkpoint is exported."""
+
     every: Count | None = None  # and at the last step
     tasks: Sequence[str] = ("bigbench_valid",)
     shots: Count = 16
@@ -117,6 +123,8 @@ class Validation(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Checked):
+    """A run's length and seed, and how often it logs and saves."""
+
     workdir: str | None = None
     steps: Count = 50_000
     seed: Seed = 42
@@ -134,12 +142,14 @@ class Training(Checked):
 
 
 def named(part: Any) -> dict[str, Any]:
-    """A dataclass's fields, by their gin names."""
+    """Returns a dataclass's fields by their gin names."""
     return {f"{type(part).__name__}.{name}": value for name, value in asdict(part).items()}
 
 
 @dataclass(frozen=True)
 class RunConfig:
+    """The sections of an `Experiment` that describe a training run."""
+
     model: Model
     episodes: Episodes = field(default_factory=Episodes)
     optimizer: Optimizer = field(default_factory=Optimizer)
@@ -159,23 +169,32 @@ class RunConfig:
 
     def settings(self) -> dict[str, Any]:
         """Returns every setting by its gin name."""
-        return {name: one for part in vars(self).values() for name, one in named(part).items()}
+        return {key: value for part in vars(self).values() for key, value in named(part).items()}
 
-    def meaning(self) -> dict[str, Any]:
-        """The settings that a resumed run must keep. Hardware, logs and saving may change."""
+    def resume_identity(self) -> dict[str, Any]:
+        """Returns the settings that a resumed run must keep. Hardware and logging may change."""
         kept = ["Model.", "Episodes.", "Optimizer.", "Validation.", "Training.seed"]
         if self.optimizer.schedule != "constant" or self.optimizer.warmup:
             kept.append("Training.steps")
-        free = {
-            "Validation.every",
-            *(["Model.shape", "Model.tokenizer"] * bool(self.model.pretrained)),
-        }
+        free = ["Validation.every"]
+        if self.model.pretrained:
+            free += ["Model.shape", "Model.tokenizer"]
         return {
             name: value
             for name, value in settings_of(*vars(self).values()).items()
             if name.startswith(tuple(kept)) and name not in free
         }
 
+    def logs_at(self, step: int) -> bool:
+        """Whether metrics.jsonl gets a line for `step`."""
+        return step % self.training.log_every == 0 or step in (1, self.training.steps)
+
+    def saves_at(self, step: int) -> bool:
+        """Whether a checkpoint is due after `step`."""
+        regular = step % self.training.save_every == 0 or step == self.training.steps
+        return regular or self.validates_at(step)
+
     def validates_at(self, step: int) -> bool:
+        """Whether validation is due after `step`."""
         every = self.validation.every or self.training.steps
         return bool(self.validation.tasks) and (step % every == 0 or step == self.training.steps)

@@ -22,7 +22,7 @@ from fidicl_jax.errors import warn
 from fidicl_jax.fusion.methods import identity_of
 from fidicl_jax.training.batching import Update
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the second process starts faster without it
     from fidicl_jax.training.trainer import Trainer
 
 _AHEAD = 4  # updates
@@ -30,11 +30,12 @@ _WORTH_A_PROCESS = 100  # updates; starting one takes seconds
 
 
 def draw(sampler: Sampler, count: int, step: int) -> list[Episode]:
+    """Returns the `count` episodes of a step."""
     return [sampler.episode(step, slot) for slot in range(count)]
 
 
 def updates(trainer: "Trainer", sampler: Sampler, start: int) -> Generator[Update, None, None]:
-    """Those after `start`."""
+    """Yields the prefetched updates of the steps after `start`."""
     episodes, steps = trainer.run.episodes, range(start, trainer.run.training.steps)
 
     def build(step: int) -> Update:

@@ -20,8 +20,8 @@ METRICS, VALIDATION, TENSORBOARD = "metrics.jsonl", "validation.jsonl", "tensorb
 _WRITING_SHARE = 0.005  # of the time, at most
 
 
-def read_lines(path: Path, last_step: int) -> list[dict[str, Any]]:
-    """Lines after `last_step` come from work that was lost, and will be made again."""
+def read_lines(path: Path, last_step: float) -> list[dict[str, Any]]:
+    """Returns a log's lines up to `last_step`. Later ones are of lost work, which is redone."""
     with reaching(path):
         text = path.read_text() if path.exists() else ""
     try:

@@ -21,7 +21,7 @@ Loss = Callable[[Params, Any, Array, Array], Array]
 
 
 def from_loss(loss: Loss) -> Objective:
-    """`loss` takes all the parameters, then the objective's other arguments."""
+    """Returns the objective that differentiates `loss(params, batch, key, step)`."""
 
     def objective(
         trainable: Params, frozen: Params, batch: Any, key: Array, step: Array
@@ -41,7 +41,7 @@ def cross_entropy(
     remat: Callable[[int], Remat],
     **options: Any,
 ) -> Loss:
-    """On the queries' targets: meta-training, or T0 training if the episodes have no shots.
+    """Returns the loss on the queries' targets: meta-training's, or T0's if there are no shots.
 
     `remat` takes the size of the encoder's rows, so that small batches recompute less. The other
     options are those of `batch_loss`.

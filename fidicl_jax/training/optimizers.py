@@ -14,7 +14,10 @@ Axes = Mapping[str, tuple[str, ...]]
 
 
 def learning_rate(settings: Optimizer, steps: int, step: int) -> float:
-    """For the update that follows `step` others. As in transformers, a warm-up starts from 0."""
+    """Returns the rate of the update that follows `step` others. A warm-up starts from 0.
+
+    Optax's schedules would compute it on a device, in float32, which rounds early rates by 1e-4.
+    """
     warmup = round(settings.warmup * steps)
     if step < warmup:
         return settings.learning_rate * step / warmup
@@ -22,10 +25,10 @@ def learning_rate(settings: Optimizer, steps: int, step: int) -> float:
     return settings.learning_rate * (1 - decayed)
 
 
-def descent(
+def make_optimizer(
     settings: Optimizer, axes: Axes, factors: Mapping[str, float] = {}
 ) -> optax.GradientTransformation:
-    """Gives what to subtract at a rate of 1, so that the rate can be an argument of the step.
+    """Returns an optimiser with a rate of 1, so that the rate can be an argument of the step.
 
     `factors` multiply the rates of some parameters.
     """
@@ -36,7 +39,9 @@ def descent(
         rules = factored, optax.clip_by_block_rms(1.0), optax.scale_by_param_block_rms(1e-3)
         scale = _by_tensor(optax.chain(*rules), axes)
     clip = settings.clip_norm
-    own_rates = optax.stateless(lambda way, _: {n: x * factors.get(n, 1) for n, x in way.items()})
+    own_rates = optax.stateless(
+        lambda updates, _: {name: x * factors.get(name, 1) for name, x in updates.items()}
+    )
     return optax.chain(
         optax.clip_by_global_norm(clip) if clip else optax.identity(),
         scale,
@@ -46,7 +51,7 @@ def descent(
                 name: "buckets" not in axes[name] and not name.endswith("/bias") for name in params
             },
         ),
-        *[own_rates] * bool(factors),  # only then, since saved moments keep their structure
+        *([own_rates] if factors else []),  # only then, since a saved state keeps its structure
     )
 
 

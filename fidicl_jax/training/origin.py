@@ -27,6 +27,8 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Origin:
+    """The shape, tokenizer and token layout of the model that a run starts from."""
+
     shape: T5Config
     tokenizer: Tokenizer
     layout: str
@@ -55,6 +57,7 @@ class Origin:
 
 
 def _layout(record: Record, run: RunConfig) -> str:
+    """Returns the record's layout, unless that is a guess and the run began in another."""
     if record.is_inferred and (folder := run.training.workdir):
         begun = summary.read(summary.work_folder(folder))
         same = {"Model.pretrained": run.model.pretrained, "Episodes.layout": None}

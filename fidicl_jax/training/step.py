@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Int
 
 from fidicl_jax.fusion.core import AnyArray
@@ -25,7 +25,7 @@ from fidicl_jax.training.params import Params
 class State(NamedTuple):
     trainable: Params
     frozen: Params
-    moments: optax.OptState
+    opt_state: optax.OptState
 
 
 _add = jax.jit(jnp.add)
@@ -35,6 +35,27 @@ def device_bytes(tree: Any) -> int:
     """What each device holds of these sharded arrays."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def abstract_state(
+    optimizer: optax.GradientTransformation,
+    trainable: Params,
+    frozen: Params,
+    axes: Axes,
+    mesh: Mesh,
+) -> State:
+    """Returns the shapes and shardings of the parameters and of the optimiser's state."""
+    shapes = trainable | frozen
+
+    def place(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+        # A moment lies where its parameter does. Adafactor's factored ones are small.
+        name = next((key.key for key in path if getattr(key, "key", None) in axes), "")
+        whole = name and leaf.shape == shapes[name].shape
+        where = sharding.along(mesh, *axes[name]) if whole else sharding.along(mesh)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+
+    opt_state = jax.eval_shape(optimizer.init, trainable)
+    return jax.tree.map_with_path(place, State(trainable, frozen, opt_state))
 
 
 @jax.tree_util.register_dataclass
@@ -68,32 +89,19 @@ class Step:
     def __init__(
         self,
         objective: Objective,
-        descent: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation,
         trainable: Params,
         frozen: Params,
         axes: Axes,
         mesh: Mesh,
     ) -> None:
         """Reads only the parameters' shapes."""
-        self.mesh, self._objective, self._descent = mesh, objective, descent
-        shapes = trainable | frozen
-
-        def place(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
-            # A moment lies where its parameter does. Adafactor's factored ones are small.
-            name = next((key.key for key in path if getattr(key, "key", None) in axes), "")
-            whole = name and leaf.shape == shapes[name].shape
-            return sharding.along(mesh, *axes[name]) if whole else sharding.along(mesh)
-
-        state = jax.eval_shape(
-            lambda own, rest: State(own, rest, descent.init(own)), trainable, frozen
-        )
-        where: State = jax.tree.map_with_path(place, state)
-        self.abstract: State = jax.tree.map(
-            lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), state, where
-        )
+        self.mesh, self._objective, self._optimizer = mesh, objective, optimizer
+        self.abstract = abstract_state(optimizer, trainable, frozen, axes, mesh)
+        where: State = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
         everywhere = sharding.along(mesh)
         self._by_batch = sharding.along(mesh, "batch")
-        self._moments = jax.jit(descent.init, out_shardings=where.moments)
+        self._init_opt_state = jax.jit(optimizer.init, out_shardings=where.opt_state)
         zeros = partial(optax.tree.zeros_like, self.abstract.trainable)
         self._zeros = jax.jit(zeros, out_shardings=where.trainable)
         jit = partial(jax.jit, compiler_options=runtime.compiler_options(sharding.platform(mesh)))
@@ -103,7 +111,7 @@ class Step:
         self._compiled_apply = jit(
             self._apply,
             donate_argnums=(0, 1, 2),
-            out_shardings=(where.trainable, where.moments, where.trainable, everywhere),
+            out_shardings=(where.trainable, where.opt_state, where.trainable, everywhere),
         )
         self._ahead: dict[Any, jax.stages.Compiled] = {}  # by a bundle's structure; None applies
         self._grads: Params | None = None  # zeros between updates, so that their memory is reused
@@ -112,7 +120,7 @@ class Step:
         """`params` must be sharded by the rules, and the first update overwrites them."""
         trainable = {name: params[name] for name in self.abstract.trainable}
         frozen = {name: params[name] for name in self.abstract.frozen}
-        return State(trainable, frozen, self._moments(trainable))
+        return State(trainable, frozen, self._init_opt_state(trainable))
 
     def compile(self, batches: Sequence[Any]) -> Iterator[None]:
         """Yields as each program is ready: one for each batch's shape, and one that applies.
@@ -148,11 +156,11 @@ class Step:
             )
             parts.append(metrics)
         apply = self._ahead.get(None, self._compiled_apply)
-        trainable, moments, self._grads, norms = apply(
-            state.trainable, state.moments, grads, np.float32(rate)
+        trainable, opt_state, self._grads, norms = apply(
+            state.trainable, state.opt_state, grads, np.float32(rate)
         )
         total = jax.tree.map(lambda *each: reduce(_add, each), *parts)
-        return State(trainable, state.frozen, moments), total | norms
+        return State(trainable, state.frozen, opt_state), total | norms
 
     def trace(self, batch: Any) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         """Accumulating and applying. Only the shapes of `batch` are read."""
@@ -170,8 +178,8 @@ class Step:
         return self._compiled_accumulate.trace(trainable, trainable, frozen, bundle, zero, zero)
 
     def _trace_apply(self) -> jax.stages.Traced:
-        trainable, _, moments = self.abstract
-        return self._compiled_apply.trace(trainable, moments, trainable, np.float32(0))
+        trainable, _, opt_state = self.abstract
+        return self._compiled_apply.trace(trainable, opt_state, trainable, np.float32(0))
 
     def _accumulate(
         self,
@@ -187,9 +195,9 @@ class Step:
         return jax.tree.map(jnp.add, total, grads), metrics
 
     def _apply(
-        self, trainable: Params, moments: optax.OptState, grads: Params, rate: Array
+        self, trainable: Params, opt_state: optax.OptState, grads: Params, rate: Array
     ) -> tuple[Params, optax.OptState, Params, Metrics]:
-        directions, moments = self._descent.update(grads, moments, trainable)
+        directions, opt_state = self._optimizer.update(grads, opt_state, trainable)
         moved = jax.tree.map(lambda value, way: value - rate * way, trainable, directions)
         norms = {"grad_norm": optax.tree.norm(grads), "weight_norm": optax.tree.norm(moved)}
-        return moved, moments, optax.tree.zeros_like(grads), norms
+        return moved, opt_state, optax.tree.zeros_like(grads), norms

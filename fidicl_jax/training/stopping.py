@@ -12,7 +12,7 @@ from fidicl_jax.io import hosts
 
 
 class Stopped(Exception):
-    """The run is unfinished, and saved."""
+    """SIGTERM or Ctrl-C stopped a training run after it had saved. The same call resumes it."""
 
     def __init__(self, step: int, signal_number: int) -> None:
         super().__init__(f"Stopped, with step {step:,} saved. The same command resumes.")
@@ -23,23 +23,34 @@ class StopRequest:
     """JAX's own preemption notice is not used, as a single process never gets it."""
 
     def __init__(self) -> None:
-        self._signal = 0
+        self.signal = 0  # as of the latest poll
+        self._received = 0
         self._agreed: Any = 0
 
     def poll(self) -> int:
-        """The signal's number, or 0. Several processes get it a poll late, so as not to wait."""
+        """Returns the signal's number, or 0. Several processes get it a poll late, not to wait."""
         if jax.process_count() == 1:
-            return self._signal
-        earlier, self._agreed = self._agreed, hosts.largest(self._signal)
-        return int(earlier)
+            self.signal = self._received
+        else:
+            earlier, self._agreed = self._agreed, hosts.largest(self._received)
+            self.signal = int(earlier)
+        return self.signal
+
+    def raise_if_asked(self, saved_step: int) -> None:
+        """Raises `Stopped` if the latest poll found a signal."""
+        if self.signal:
+            raise Stopped(saved_step, self.signal)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        def note(number: int, _: object) -> None:
-            if number == self._signal == signal.SIGINT:
-                raise KeyboardInterrupt  # a second Ctrl-C does not wait
-            self._signal = number
+        """Notes the signals within the block. Only the main thread can."""
 
+        def note(number: int, _: object) -> None:
+            if number == self._received == signal.SIGINT:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+            self._received = number
+
+        self.poll()  # which compiles, on several hosts
         main = threading.current_thread() is threading.main_thread()
         before = {n: signal.signal(n, note) for n in (signal.SIGTERM, signal.SIGINT) if main}
         try:

@@ -8,10 +8,11 @@ from fidicl_jax.io.paths import as_path, is_remote, reaching
 from fidicl_jax.io.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
-SUMMARY, CHECKPOINTS, EXPORT = "training.json", "checkpoints", "export"
+SUMMARY, CHECKPOINTS, EXPORT, EXPORTS = "training.json", "checkpoints", "export", "exports"
 
 
 def work_folder(name: str | None) -> Path:
+    """Returns the path of a work folder, which must be one that Orbax can write."""
     if not name:
         raise InputError("name the work folder with --workdir")
     if is_remote(name) and not name.startswith("gs://"):
@@ -26,7 +27,7 @@ def write(workdir: Path, **content: Any) -> None:
 
 
 def read(workdir: Path) -> dict[str, Any]:
-    """Empty, before a run's first start."""
+    """Returns the content of training.json, which is empty before a run's first start."""
     with reaching(workdir):
         if not (workdir / SUMMARY).exists():
             return {}
@@ -34,7 +35,7 @@ def read(workdir: Path) -> dict[str, Any]:
 
 
 def exported(workdir: Path) -> dict[str, Any]:
-    """The export's `step` and `validation` score, a hash of the `run`, and any `system`."""
+    """Returns the export's `step`, `validation` score, hash of the `run`, and any `system`."""
     if found := read(workdir).get("exported"):
         return found
     raise InputError(f"{workdir} has exported nothing")

@@ -1,36 +1,32 @@
-"""Puts a run's settings together, for a mesh, into a batcher and a step. It touches no weights."""
+"""Builds a run's compiled step from its settings and its recipe. It touches no files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from fidicl_jax.data.examples import Episode
-from fidicl_jax.errors import InputError, warn
-from fidicl_jax.fusion.batch import build_batch
+from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.model import kernels, sharding
+from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.model.t5 import Remat
-from fidicl_jax.training import objectives, optimizers
-from fidicl_jax.training.batching import Batcher, Update
+from fidicl_jax.training import optimizers
+from fidicl_jax.training.batching import Update
 from fidicl_jax.training.config import RunConfig
-from fidicl_jax.training.cost import Room, Work
-from fidicl_jax.training.params import Params, Skeleton, as_own
+from fidicl_jax.training.cost import Work
+from fidicl_jax.training.params import Params, Skeleton
 from fidicl_jax.training.recipe import Recipe
-from fidicl_jax.training.step import Step, device_bytes
+from fidicl_jax.training.setup import StepSetup
+from fidicl_jax.training.step import Step, abstract_state, device_bytes
 
-# A micro-batch of this many tokens a device keeps it busy, so more is not worth recomputing for.
-_AMPLE_TOKENS = 4096
-_SHAPES_AHEAD, _SHAPES_ON_A_CPU = 7, 16
 _SAMPLE = 160  # updates that the shapes are fitted to
 
 
-class Trainer:
+class Trainer(StepSetup):
+    """`update` packs episodes into micro-batches, and `step` makes one optimiser step on them."""
+
     def __init__(
         self,
         run: RunConfig,
@@ -44,102 +40,60 @@ class Trainer:
         attention: str | None = None,
         recipe: Recipe | None = None,
     ) -> None:
+        """`memory` is each device's, in bytes. `cpu` sizes the micro-batches for a CPU's caches."""
         sharding.check_divides(model, mesh)
-        self.run, self.mesh, self.dtype = run, mesh, dtype
         self.recipe = recipe = recipe or Recipe()
-        self.skeleton = recipe.skeleton(
-            replace(model, dropout_rate=run.model.dropout_rate), run.episodes.method
-        )
-        rates = {
-            name: rate
-            for prefix, rate in recipe.rates(self.skeleton).items()
-            for name in self.skeleton.under([prefix])
-        }
-        frozen = dict(self.skeleton.shapes)
-        still = self.skeleton.under(run.model.frozen) | {n for n, rate in rates.items() if not rate}
-        trainable = {name: frozen.pop(name) for name in list(frozen) if name not in still}
-        if not trainable:
-            raise InputError("Model.frozen leaves nothing to train")
-        if any(rates.values()) and not run.optimizer.learning_rate:
-            raise InputError(
-                "Optimizer.learning_rate is 0; to hold weights still, use Model.frozen"
-            )
-        factors = {name: rate / run.optimizer.learning_rate for name, rate in rates.items() if rate}
-        descent = optimizers.descent(run.optimizer, self.skeleton.axes, factors)
-        self.kernel = kernels.chosen(sharding.platform(mesh), dtype, attention)
-        if self.kernel and run.model.dropout_rate and run.model.encoder_attention_dropout:
-            self.kernel = None
-            warn(
-                "fused attention has no dropout, so training keeps to plain attention; to give up "
-                "the encoder's attention dropout for it, add --gin_file hardware/fused.gin"
-            )
-
-        # The options of `core.encode`, for any recipe.
-        self.encoding: dict[str, Any] = {
-            "kernel": self.kernel,
-            "attention_dropout": run.model.encoder_attention_dropout,
-        }
-        objective = recipe.objective(self)
-        self.step = Step(objective, descent, trainable, frozen, self.skeleton.axes, mesh)
-        self.state_bytes = device_bytes(self.step.abstract)
-
-        def batcher(tokens: int) -> Batcher:
-            limited = run.episodes.limited(layout)
-            shards, tile = sharding.batch_shards(mesh), 32 if cpu else kernels.TILE
-            return Batcher(model, run.episodes, limited, shards, tokens, tile)
-
-        least = batcher(_AMPLE_TOKENS).largest
-        self._room = Room(model, mesh, memory, self.state_bytes, recipe.copies, least.length)
-        if (tokens := run.batching.tokens_per_device) is None:
-            tokens = self._room.tokens(self.remat_for(least.places))
-            if cpu:  # where more only falls out of the caches
-                tokens = min(tokens, _AMPLE_TOKENS)
-        self.batcher = batcher(tokens)
-        self.remat = self.remat_for(self.batcher.largest.places)
-        # Idle chips cost money, and a mesh compiles slowly. One CPU can compile as it goes.
-        self.compiles_ahead = mesh.size > 1 or not cpu
-        batching, usual = run.batching, _SHAPES_AHEAD if self.compiles_ahead else _SHAPES_ON_A_CPU
-        self.most_shapes = batching.shapes or min(usual, batching.row_sizes * batching.node_sizes)
+        model = replace(model, dropout_rate=run.model.dropout_rate)
+        skeleton = recipe.skeleton(model, run.episodes.method)
+        trainable, frozen, rate_factors = _split_params(run, skeleton, recipe.rates(skeleton))
+        optimizer = optimizers.make_optimizer(run.optimizer, skeleton.axes, rate_factors)
+        parts = optimizer, trainable, frozen, skeleton.axes, mesh
+        self.state_bytes = device_bytes(abstract_state(*parts))
+        room = memory, self.state_bytes, recipe.copies
+        super().__init__(run, skeleton, layout, mesh, dtype, room, cpu=cpu, attention=attention)
+        self.step = Step(recipe.objective(self), *parts)
 
     def choose_shapes(self, draw: Callable[[int], Sequence[Episode]]) -> list[Any]:
-        """Fits them to the run's first updates, which `draw` gives. Returns a batch of each.
+        """Fits the micro-batches' shapes to the first updates, and returns a blank batch of each.
 
-        A resumed run draws the same updates, and so finds its programs in the compile cache.
+        `draw` gives a step's episodes. A resumed run draws the same ones, and so finds its programs
+        in the compile cache.
         """
         return self.recipe.shapes(self, map(draw, range(min(self.run.training.steps, _SAMPLE))))
 
-    def remat_for(self, tokens: int) -> Remat:
-        forced = self.run.batching.remat
-        return self._room.remat(tokens) if forced is None else Remat(Remat.LAYERS * forced)
-
     def update(self, episodes: Sequence[Episode]) -> Update:
+        """Packs one step's episodes into micro-batches."""
         return self.recipe.update(self, episodes)
 
-    def cross_entropy(self, smoothing: float = 0.0) -> objectives.Loss:
-        return objectives.cross_entropy(
-            self.skeleton, self.dtype, remat=self.remat_for, smoothing=smoothing, **self.encoding
-        )
-
     def needed_flops(self, update: Update) -> int:
+        """Returns the FLOPs that an update would take with no padding or recomputation."""
         return self.flops(update.needed)
 
     def flops(self, work: Work) -> int:
-        learns = any(
-            name.startswith(("encoder", "embedding")) for name in self.step.abstract.trainable
-        )
-        return work.flops(self.recipe.running(self.skeleton.config), frozen_encoder=not learns)
-
-    def trace(self) -> tuple[jax.stages.Traced, jax.stages.Traced]:
-        """The step's two programs, at the largest shape, from shapes alone."""
-        return self.step.trace(build_batch([], self.batcher.largest))
+        """Returns the FLOPs of the forward and backward passes over `work`."""
+        trainable = self.step.abstract.trainable
+        frozen_encoder = not any(name.startswith(("encoder", "embedding")) for name in trainable)
+        config = self.recipe.effective_shape(self.skeleton.config)
+        return work.flops(config, frozen_encoder=frozen_encoder)
 
     def random_params(self) -> Params:
-        """The method's own too, as they start."""
-        own = self.run.episodes.method.initial(self.skeleton.config.d_model)
-        return Skeleton(self.skeleton.config).random(
-            self.run.training.seed, self.mesh
-        ) | self.placed(own)
+        """Returns a randomly initialised T5's parameters, with the method's initial ones."""
+        config = self.skeleton.config
+        of_method = self.replicated(self.run.episodes.method.initial(config.d_model))
+        return Skeleton(config).random(self.run.training.seed, self.mesh) | of_method
 
-    def placed(self, own: Mapping[str, np.ndarray]) -> Params:
-        everywhere = sharding.along(self.mesh)
-        return as_own({name: sharding.upload(one, everywhere) for name, one in own.items()})
+
+def _split_params(
+    run: RunConfig, skeleton: Skeleton, own_rates: dict[str, float]
+) -> tuple[Params, Params, dict[str, float]]:
+    """Returns the trainable and the frozen shapes, and any factors on the learning rate."""
+    rates = {name: rate for prefix, rate in own_rates.items() for name in skeleton.under([prefix])}
+    fixed = skeleton.under(run.model.frozen) | {name for name, rate in rates.items() if not rate}
+    trainable = {name: shape for name, shape in skeleton.shapes.items() if name not in fixed}
+    frozen = {name: shape for name, shape in skeleton.shapes.items() if name in fixed}
+    if not trainable:
+        raise InputError("Model.frozen leaves nothing to train")
+    if any(rates.values()) and not run.optimizer.learning_rate:
+        raise InputError("Optimizer.learning_rate is 0; to hold weights still, use Model.frozen")
+    factors = {name: rate / run.optimizer.learning_rate for name, rate in rates.items() if rate}
+    return trainable, frozen, factors

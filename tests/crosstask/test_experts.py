@@ -50,7 +50,7 @@ def test_identical_experts_are_the_dense_model(checkpoint, store):
         trainer = cases.trainer_for(
             checkpoint.tokenizer, checkpoint.model.config, settings, recipe=one
         )
-        params = one.start(
+        params = one.init_params(
             trainer,
             params_of(
                 jax.device_put(checkpoint.model, jax.sharding.NamedSharding(trainer.mesh, jax.P()))
@@ -61,7 +61,7 @@ def test_identical_experts_are_the_dense_model(checkpoint, store):
         losses.append(float(loss["loss"]))
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
-    params, system = recipe.exported(trainer, params, 0)
+    params, system = recipe.to_export(trainer.skeleton.config, params, recipe.system(trainer), 0)
     own = {name: np.asarray(value) for name, value in own_of(params).items()}
     trained = Trained(replace(checkpoint, record=Record(system=system), method_params=own))
     mixed, chosen = (trained.model(np.array([row] * 5)) for row in ([0.2, 0.5, 0.3], [0, 0, 1.0]))

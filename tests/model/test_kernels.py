@@ -10,15 +10,14 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.pallas import tpu
 
-from fidicl_jax import FidiclWarning, InputError
+from fidicl_jax import FidiclWarning, InputError, load_config
 from fidicl_jax.bench.agreement import kernel_errors
-from fidicl_jax.cli import gin_files, run_setup  # noqa: F401  (which registers gin's names)
 from fidicl_jax.data import p3_lengths
 from fidicl_jax.fusion import core
 from fidicl_jax.model import kernels, sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import Remat
-from fidicl_jax.training.config import Episodes, Model, RunConfig
+from fidicl_jax.training.config import Episodes, RunConfig
 from fidicl_jax.training.params import Skeleton
 from fidicl_jax.training.plan import LAYOUT
 from fidicl_jax.training.trainer import Trainer
@@ -75,8 +74,7 @@ def test_with_fused_gin_a_run_with_dropout_trains_through_a_kernel(cudnn_calls, 
     mesh = sharding.make_mesh(jax.devices()[:1])
 
     def trainer(attention, *files):
-        gin_files.parse(files, [])
-        run = RunConfig(Model(shape=CONFIG, **gin_files.bound(Model)), episodes)
+        run = RunConfig(load_config(files, {"Model.shape": CONFIG}).model, episodes)
         return Trainer(run, CONFIG, LAYOUT, mesh, jnp.dtype("float32"), 2**33, attention=attention)
 
     with pytest.warns(FidiclWarning, match="hardware/fused.gin"):

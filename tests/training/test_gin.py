@@ -1,22 +1,21 @@
 """Every packaged gin file, at full size, with nothing downloaded or allocated."""
 
-import argparse
 import csv
 
-import gin
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 
-from fidicl_jax.cli import gin_files, run_setup
+from fidicl_jax import load_config
+from fidicl_jax.config import gin_files
 from fidicl_jax.crosstask.crossfit.upstream import CrossFit
 from fidicl_jax.data import paper
+from fidicl_jax.fusion.batch import build_batch
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
 from fidicl_jax.training.trainer import Trainer
 
-NO_FLAGS = argparse.Namespace()
 FILES = sorted(
     path.relative_to(gin_files.PACKAGED).as_posix()
     for folder in ("models", "methods", "hardware", "runs")
@@ -34,19 +33,18 @@ traced = {}
 
 
 def run_of(*files):
-    gin_files.parse(files, [])
-    return run_setup.make_run(NO_FLAGS)
+    return load_config(files).run_config()
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_it_parses_and_its_step_traces(checkpoint, name):
-    run = run_of("models/base.gin", name)
-    if name.startswith("methods/") and gin_files.bound(CrossFit):
-        gin.bind_parameter("Partition.name", "random")
-    if run_setup.system(run):  # their steps need data; tests/crosstask runs them
-        assert run_setup.task_names(run)
+    config = load_config(["models/base.gin", name])
+    if name.startswith("methods/") and config.binds(CrossFit):
+        config = config.override({"Partition.name": "random"})
+    run, hardware, shape = config.run_config(), config.hardware, config.model.shape
+    if config.system():  # their steps need data; tests/crosstask runs them
+        assert config.training_tasks()
         return
-    hardware, shape = run_setup.make_hardware(NO_FLAGS), run.model.shape
     mesh = AbstractMesh(
         hardware.grid(shape, hardware.devices or 8), sharding.AXES, (AxisType.Auto,) * 3
     )
@@ -56,7 +54,7 @@ def test_it_parses_and_its_step_traces(checkpoint, name):
     key = shape, trainer.batcher.largest, trainer.remat, tuple(run.model.frozen), run.optimizer.name
     key += (run.episodes.method.shot_bias,)
     if key not in traced:
-        traced[key] = trainer.trace()[0].out_info
+        traced[key] = trainer.step.trace(build_batch([], trainer.batcher.largest))[0].out_info
     grads, metrics = traced[key]
     assert metrics["loss"].shape == ()
     size = sum(leaf.size for leaf in jax.tree.leaves((grads, trainer.step.abstract.frozen)))

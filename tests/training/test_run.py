@@ -8,8 +8,10 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -17,12 +19,13 @@ import torch
 from tensorboardX.proto.event_pb2 import Event
 from transformers import AutoModelForSeq2SeqLM
 
+import fidicl_jax as fi
 from fidicl_jax import InputError, load_checkpoint
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.examples import Example
 from fidicl_jax.io import hosts, lock
 from fidicl_jax.io.paths import as_path
-from fidicl_jax.training import run
+from fidicl_jax.training import job
 from fidicl_jax.training.params import params_of
 from tests import stores
 
@@ -143,6 +146,46 @@ def test_a_run_leaves_its_records_and_exports_its_best_step(unbroken):
     np.testing.assert_array_equal(theirs.lm_head.weight.detach().T, params_of(ours.model)["head"])
 
 
+def test_python_trains_in_a_thread_as_the_command_does(command, unbroken, tmp_path, capfd):
+    def process_state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return dict(os.environ), dict(jax.config.values), handlers, sys.unraisablehook
+
+    flags, seen, before = command(""), [], process_state()
+    config = fi.load_config(flags[2], {"Data.store": flags[4]})
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(fi.train, config, tmp_path, on_step=seen.append).result()
+    assert seen == run.metrics and [line["loss"] for line in seen] == losses(unbroken)
+    assert run.validation == lines(unbroken, "validation.jsonl")
+    assert (
+        load_checkpoint(run.export).fingerprint == load_checkpoint(unbroken / "export").fingerprint
+    )
+    assert process_state() == before
+    assert capfd.readouterr() == ("", "")
+
+
+def test_any_kept_step_is_exported(unbroken, tmp_path, capsys):
+    run = fi.load_run(shutil.copytree(unbroken, tmp_path / "run"))
+    best = json.loads((unbroken / "training.json").read_text())["exported"]["step"]
+    assert files_of(run.at(best)) == {
+        run.workdir / "exports" / str(best) / path.name: content
+        for path, content in files_of(run.export).items()
+    }
+    # As a live run leaves it: nothing exported, and a save under way.
+    shutil.rmtree(run.export)
+    (begun := run.workdir / "checkpoints/10.orbax-checkpoint-tmp").mkdir()
+    export = ["export", "--workdir", str(run.workdir), "--output", str(tmp_path / "six"), "--step"]
+    assert main([*export, "6"]) == 0 and begun.exists()
+    saved = ocp.StandardCheckpointer().restore(unbroken / "checkpoints/6/params")
+    np.testing.assert_array_equal(
+        params_of(load_checkpoint(tmp_path / "six").model)["head"], saved["head"]
+    )
+    assert main([*export, "7"]) == 1
+    assert re.search("kept steps are .*6, 8", capsys.readouterr().err)
+    with pytest.raises(InputError, match="not a work folder"):
+        fi.load_run(tmp_path)
+
+
 def test_the_export_scores_what_validation_did_on_any_mesh(command, unbroken, tmp_path):
     store = command("")[3:5]
     flags = f"--model {unbroken / 'export'} --tasks few --shots 2 --seeds 0 --dtype float32".split()
@@ -239,8 +282,8 @@ def test_a_loss_that_is_not_finite_is_not_saved(command, tmp_path, capsys):
     ("flag", "message"),
     [
         ("--gin.Optimizer.learning_rat=1", "did you mean Optimizer.learning_rate"),
-        ("--gin.Training.steps='many'", "Training.steps must be int"),
-        ("--gin.Episodes.mixtures={'both':'a'}", "must be a dict"),
+        ("--gin.Training.steps='many'", "Training.steps must be a whole number"),
+        ("--gin.Episodes.mixtures={'both':'a'}", "Episodes.mixtures must be a number"),
         ("--gin.Episodes.fusion='ensemble'", "trains with Episodes.shots=1"),
         ("--gin.T5Config.num_heads=3 --tensor 2", "does not divide the model's num_heads"),
         ("--devices 8", "JAX finds 4 cpu"),
@@ -271,7 +314,7 @@ def test_a_launcher_hears_of_progress_once_a_checkpoint_is_whole(command, tmp_pa
         heard.append(saved_steps(tmp_path))
 
     heard = []
-    monkeypatch.setattr("fidicl_jax.cli.terminal.launcher_mark", lambda: tell)
+    monkeypatch.setattr("fidicl_jax.io.progress.launcher_mark", lambda: SimpleNamespace(touch=tell))
     assert main(command(tmp_path, "--gin.Training.steps=4", "--gin.Validation.tasks=[]")) == 0
     assert heard == [["2"]]
 
@@ -282,7 +325,7 @@ def test_hosts_must_load_the_same_weights(command, tiny_folder, tmp_path, monkey
         return value | {key: "other"} if isinstance(value, dict) and key in value else value
 
     monkeypatch.setattr(hosts, "from_first", from_another)
-    monkeypatch.setattr(run, "jax", SimpleNamespace(process_count=lambda: 2))
+    monkeypatch.setattr(job, "jax", SimpleNamespace(process_count=lambda: 2))
     assert main(command(tmp_path, f"--gin.Model.pretrained='{tiny_folder}'")) == 1
     assert "Model.pretrained was 'other'" in capsys.readouterr().err
 

@@ -74,7 +74,7 @@ def test_meshes(update, with_dropout, fsdp, tensor):
     sharded = update(sharding.make_mesh(fsdp=fsdp, tensor=tensor), dropout=0.1, fitted=tensor == 1)
     assert_same(with_dropout, sharded)
     state = sharded[0]
-    for array in (state.trainable["head"], state.moments[1].nu["encoder/layers/feed_forward/wo"]):
+    for array in (state.trainable["head"], state.opt_state[1].nu["encoder/layers/feed_forward/wo"]):
         assert array.addressable_shards[0].data.size == array.size // (fsdp * tensor)
 
 

@@ -17,7 +17,7 @@ from fidicl_jax.training.batching import Update
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.objectives import Objective, from_loss
 from fidicl_jax.training.recipe import Recipe
-from fidicl_jax.training.trainer import Trainer
+from fidicl_jax.training.setup import StepSetup
 
 METHODS = MULTI_TASK, MAML, FIRST_ORDER, REPTILE = "multi-task", "maml", "fo-maml", "reptile"
 
@@ -42,7 +42,7 @@ class CrossFit(Checked):
         return FewShot(self.seeds, self.method in (MULTI_TASK, REPTILE), self.method == MULTI_TASK)
 
     def shots(self, queries: int) -> int:
-        """The rows that an episode needs besides its last batch."""
+        """The rows that an episode needs extra_param_shapess its last batch."""
         return queries * {MULTI_TASK: 0, REPTILE: self.inner_steps - 1}.get(self.method, 1)
 
 
@@ -61,11 +61,11 @@ class Upstream(Recipe):
     def settings(self) -> dict[str, Any]:
         return settings_of(self.crossfit)
 
-    def objective(self, trainer: Trainer) -> Objective:
+    def objective(self, setup: StepSetup) -> Objective:
         own = self.crossfit
-        if own.method == MAML and trainer.kernel:
+        if own.method == MAML and setup.kernel:
             raise InputError("MAML needs second derivatives, which only plain attention has")
-        loss = trainer.cross_entropy(own.label_smoothing)
+        loss = setup.cross_entropy(own.label_smoothing)
         meta = MetaLearner(loss, own.inner_rate, own.inner_steps)
         kinds: dict[str, Objective] = {
             MAML: meta.maml,
@@ -74,18 +74,18 @@ class Upstream(Recipe):
         }
         return kinds.get(own.method, from_loss(loss))
 
-    def shapes(self, trainer: Trainer, sample: Iterable[Sequence[Episode]]) -> list[Any]:
+    def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         if self.crossfit.method == MULTI_TASK:
-            return super().shapes(trainer, sample)
-        batcher, episodes = trainer.batcher, [_steps(one) for update in sample for one in update]
+            return super().shapes(setup, sample)
+        batcher, episodes = setup.batcher, [_steps(one) for update in sample for one in update]
         alike = ([part for one in steps for part in batcher.parts([one])] for steps in episodes)
-        batcher.fit(alike, trainer.most_shapes)
+        batcher.fit(alike, setup.max_shapes)
         return [(build_batch([], shape),) * len(episodes[0]) for shape in batcher.shapes]
 
-    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
+    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         if self.crossfit.method == MULTI_TASK:
-            return summed(trainer.batcher(episodes))
-        parts = [summed(trainer.batcher.alike(_steps(episode))) for episode in episodes]
+            return summed(setup.batcher(episodes))
+        parts = [summed(setup.batcher.alike(_steps(episode))) for episode in episodes]
         return Update(
             [one for part in parts for one in part.episodes],
             [tuple(part.batches) for part in parts],

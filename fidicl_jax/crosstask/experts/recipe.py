@@ -30,8 +30,8 @@ from fidicl_jax.model.record import Record
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.objectives import Objective, from_loss
 from fidicl_jax.training.params import OWN, Params, Skeleton, as_own, own_of
-from fidicl_jax.training.recipe import Recipe
-from fidicl_jax.training.trainer import Trainer
+from fidicl_jax.training.recipe import Recipe, System
+from fidicl_jax.training.setup import StepSetup
 
 
 class Routed(NamedTuple):
@@ -69,16 +69,18 @@ class ExpertTraining(Recipe):
             shapes["vectors"] = len(self._tasks), width
         return Skeleton(config, method, own.count, shapes)
 
-    def running(self, config: T5Config) -> T5Config:
+    def effective_shape(self, config: T5Config) -> T5Config:
         encoder, decoder = (self.copies * n for n in (config.encoder_layers, config.decoder_layers))
         return replace(config, encoder_layers=encoder, decoder_layers=decoder)
 
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
         rates = {"router": self._experts.router_rate, "vectors": self._experts.vector_rate}
-        return {OWN + name: rates.get(name.partition("/")[0], 0) for name in skeleton.beside}
+        return {
+            OWN + name: rates.get(name.partition("/")[0], 0) for name in skeleton.extra_param_shapes
+        }
 
-    def start(self, trainer: Trainer, params: Params) -> Params:
-        experts, axes = self._experts, trainer.skeleton.axes
+    def init_params(self, setup: StepSetup, params: Params) -> Params:
+        experts, axes = self._experts, setup.skeleton.axes
         layers = {name: params[name] for name in params if "expert" in axes[name]}
 
         def copied(layers: Params, key: Array) -> Params:
@@ -89,15 +91,15 @@ class ExpertTraining(Recipe):
                 for n, x in stacks.items()
             }
 
-        own = self._earlier(trainer.skeleton) if experts.routes_from else self._new(trainer, params)
-        where = {name: sharding.along(trainer.mesh, *axes[name]) for name in layers}
+        own = self._earlier(setup.skeleton) if experts.routes_from else self._new(setup, params)
+        where = {name: sharding.along(setup.mesh, *axes[name]) for name in layers}
         layers = jax.jit(copied, out_shardings=where)(
-            layers, jax.random.key(trainer.run.training.seed)
+            layers, jax.random.key(setup.run.training.seed)
         )
-        return params | layers | trainer.placed({n: x.astype(np.float32) for n, x in own.items()})
+        return params | layers | setup.replicated({n: x.astype(np.float32) for n, x in own.items()})
 
-    def objective(self, trainer: Trainer) -> Objective:
-        experts, skeleton = self._experts, trainer.skeleton
+    def objective(self, setup: StepSetup) -> Objective:
+        experts, skeleton = self._experts, setup.skeleton
         depth, layers = skeleton.config.encoder_layers, len(routing.layer_names(skeleton.config))
 
         def loss(params: Params, routed: Routed, key: Array, step: Array) -> Array:
@@ -117,22 +119,22 @@ class ExpertTraining(Recipe):
                 jax.vmap(shares)(routed.node_task, batch.node_groups[:, 1])[:, depth:],
             )
             return batch_loss(
-                skeleton.model(skeleton.cast(params, trainer.dtype)),
+                skeleton.model(skeleton.cast(params, setup.dtype)),
                 batch,
                 key,
-                remat=trainer.remat_for(batch.rows.ids.size),
+                remat=setup.remat_for(batch.rows.ids.size),
                 smoothing=self._crossfit.label_smoothing,
                 mixes=mixes,
-                **trainer.encoding,
+                **setup.encoder_options,
             )
 
         return from_loss(loss)
 
-    def shapes(self, trainer: Trainer, sample: Iterable[Sequence[Episode]]) -> list[Any]:
-        return [Routed(b, b.token_group, b.targets) for b in super().shapes(trainer, sample)]
+    def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
+        return [Routed(b, b.token_group, b.targets) for b in super().shapes(setup, sample)]
 
-    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
-        update = summed(trainer.batcher(episodes))
+    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+        update = summed(setup.batcher(episodes))
         firsts = [one.first for one in update.episodes]
         tasks = np.array([self._names.index(episode.task) for episode in episodes], np.int32)
 
@@ -144,30 +146,39 @@ class ExpertTraining(Recipe):
         ]
         return update._replace(batches=routed)
 
-    def exported(
-        self, trainer: Trainer, params: Params, step: int
-    ) -> tuple[Params, dict[str, Any]]:
-        """The T5 has each layer's first expert."""
-        skeleton = trainer.skeleton
-        stacked = {name: x for name, x in params.items() if "expert" in skeleton.axes[name]}
-        own = {name: sharding.download(value) for name, value in own_of(params).items()}
-        system = {
+    def system(self, setup: StepSetup) -> System:
+        pretrained = setup.run.model.pretrained
+        return {
             "name": NAME,
             "settings": fields_of(self._experts),
-            "step": step,
-            "origin": trainer.run.model.pretrained and locate(trainer.run.model.pretrained).name,
+            "step": None,  # `to_export` gives this, and the routes
+            "origin": pretrained and locate(pretrained, cached=True).name,
             "tasks": self._names,
-            "layers": routing.layer_names(skeleton.config),
+            "layers": routing.layer_names(setup.skeleton.config),
         }
+
+    @staticmethod
+    def to_export(
+        config: T5Config, params: Params, system: System | None, step: int
+    ) -> tuple[Params, System]:
+        """The T5 gets each layer's first expert, and the others go beside the router."""
+        assert system
+        axes = Skeleton(config, experts=system["settings"]["count"]).axes
+        stacked = {name: x for name, x in params.items() if "expert" in axes.get(name, ())}
+        own = {name: sharding.download(value) for name, value in own_of(params).items()}
+        system = system | {"step": step}
         mixture = Mixture(system, own)
         system["routes"] = {
-            task: np.round(mixture.shares(task), 3).tolist() for task in self._names
+            task: np.round(mixture.shares(task), 3).tolist() for task in system["tasks"]
         }
         others = as_own({OTHERS + name: x[:, 1:] for name, x in stacked.items()})
         return params | {name: x[:, 0] for name, x in stacked.items()} | others, system
 
-    def _new(self, trainer: Trainer, params: Params) -> dict[str, np.ndarray]:
-        shapes, rng = trainer.skeleton.beside, np.random.default_rng(trainer.run.training.seed)
+    def _new(self, setup: StepSetup, params: Params) -> dict[str, np.ndarray]:
+        shapes, rng = (
+            setup.skeleton.extra_param_shapes,
+            np.random.default_rng(setup.run.training.seed),
+        )
         own = {
             name: rng.normal(0, shape[1] ** -0.5, shape)
             if name.endswith("weight")
@@ -175,7 +186,7 @@ class ExpertTraining(Recipe):
             for name, shape in shapes.items()
         }
         if "projection/mean" in shapes:
-            model = Skeleton(trainer.skeleton.config).model(params)
+            model = Skeleton(setup.skeleton.config).model(params)
             features = np.stack(
                 [*map(vectors.Describer(model, self._store, self._experts), self._tasks)]
             )
@@ -193,7 +204,7 @@ class ExpertTraining(Recipe):
         if system["tasks"] != self._names:
             raise InputError(f"{files.name} learnt the routes of other tasks than this run's")
         own = {n: x for n, x in read_params(files).items() if not n.startswith(OTHERS)}
-        if {name: value.shape for name, value in own.items()} != skeleton.beside:
+        if {name: value.shape for name, value in own.items()} != skeleton.extra_param_shapes:
             raise InputError(
                 f"the router of {files.name} has another shape; keep its Experts.count, .router, "
                 ".hidden, .vectors and .width"

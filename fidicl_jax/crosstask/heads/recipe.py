@@ -24,8 +24,8 @@ from fidicl_jax.training.batching import Update
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.objectives import Objective, from_loss
 from fidicl_jax.training.params import OWN, Params, Skeleton, own_of
-from fidicl_jax.training.recipe import Recipe
-from fidicl_jax.training.trainer import Trainer
+from fidicl_jax.training.recipe import Recipe, System
+from fidicl_jax.training.setup import StepSetup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,37 +48,39 @@ class HeadTraining(Recipe):
         return settings_of(self._heads)
 
     def skeleton(self, config: T5Config, method: Method) -> Skeleton:
-        return Skeleton(config, method, beside=self.table.shapes(config.d_model))
+        return Skeleton(config, method, extra_param_shapes=self.table.shapes(config.d_model))
 
-    def running(self, config: T5Config) -> T5Config:
+    def effective_shape(self, config: T5Config) -> T5Config:
         return replace(config, decoder_layers=0)
 
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
         """The decoder is only carried along, so that the export is a whole T5."""
         unused = {name: 0.0 for name in skeleton.axes if name.startswith(("decoder", "head"))}
-        return unused | {OWN + name: self._heads.rate for name in skeleton.beside}
+        return unused | {OWN + name: self._heads.rate for name in skeleton.extra_param_shapes}
 
-    def start(self, trainer: Trainer, params: Params) -> Params:
-        shapes = trainer.skeleton.beside
-        return params | trainer.placed({n: np.zeros(s, np.float32) for n, s in shapes.items()})
+    def init_params(self, setup: StepSetup, params: Params) -> Params:
+        shapes = setup.skeleton.extra_param_shapes
+        return params | setup.replicated({n: np.zeros(s, np.float32) for n, s in shapes.items()})
 
-    def objective(self, trainer: Trainer) -> Objective:
+    def objective(self, setup: StepSetup) -> Objective:
         def loss(params: Params, batch: HeadBatch, key: Array, _: Array) -> Array:
-            model = trainer.skeleton.model(trainer.skeleton.cast(params, trainer.dtype))
-            remat = trainer.remat_for(batch.rows.ids.size)
-            found = log_probs(model, own_of(params), batch, key, remat=remat, **trainer.encoding)
+            model = setup.skeleton.model(setup.skeleton.cast(params, setup.dtype))
+            remat = setup.remat_for(batch.rows.ids.size)
+            found = log_probs(
+                model, own_of(params), batch, key, remat=remat, **setup.encoder_options
+            )
             return -(found * batch.gold).sum()
 
         return from_loss(loss)
 
-    def shapes(self, trainer: Trainer, sample: Iterable[Sequence[Episode]]) -> list[Any]:
+    def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         """Those that the sample has. A task's labels set a shape, so a rare one may come later."""
-        updates = (self.update(trainer, one) for one in sample if trainer.compiles_ahead)
+        updates = (self.update(setup, one) for one in sample if setup.compiles_ahead)
         batches = (batch for update in updates for batch in update.batches)
         return [*{tuple(map(np.shape, jax.tree.leaves(one))): one for one in batches}.values()]
 
-    def update(self, trainer: Trainer, episodes: Sequence[Episode]) -> Update:
-        shards, few = sharding.batch_shards(trainer.mesh), trainer.compiles_ahead
+    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+        shards, few = sharding.batch_shards(setup.mesh), setup.compiles_ahead
         build = Builder(self.table, self._tokenizer, self._heads.length, shards, few)
         laid, batches = [], []
         for episode in episodes:
@@ -94,8 +96,6 @@ class HeadTraining(Recipe):
             )
         return Update(laid, batches, 1, Work.of(laid))
 
-    def exported(
-        self, trainer: Trainer, params: Params, step: int
-    ) -> tuple[Params, dict[str, Any]]:
+    def system(self, setup: StepSetup) -> System:
         heads = [head._asdict() for head in self.table.heads.values()]
-        return params, {"name": NAME, "length": self._heads.length, "heads": heads}
+        return {"name": NAME, "length": self._heads.length, "heads": heads}
