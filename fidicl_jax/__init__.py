@@ -3,21 +3,33 @@
 import importlib
 from typing import Any
 
-from fidicl_jax.errors import FidiclWarning, InputError
+from fidicl_jax.errors import FidiclWarning, InputError, Stopped
 
 # Each is imported on first use, so that `import fidicl_jax` does not start JAX.
 _MODULES = {
     "Experiment": "config.experiment",
     "FewShotClassifier": "predict.classifier",
+    "TrainingRun": "api.training_run",
     "Results": "results.loading",
+    "PredictedRow": "predict.records",
+    "PredictionSummary": "predict.summary",
+    "T5": "model.t5",
+    "T5Config": "model.config",
+    "add_learner": "learners.registry",
     "add_method": "fusion.methods",
     "evaluate": "api.evaluate",
     "export_checkpoint": "model.checkpoint",
+    "fid_loss": "fusion.fid_loss",
+    "generate": "predict.answers",
     "load_checkpoint": "model.checkpoint",
     "load_config": "config.experiment",
+    "predict_file": "predict.files",
+    "run_study": "studies.run",
+    "load_run": "api.training_run",
+    "train": "api.train",
     "load_results": "results.loading",
 }
-__all__ = ["FidiclWarning", "InputError", *_MODULES]
+__all__ = ["FidiclWarning", "InputError", "Stopped", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:

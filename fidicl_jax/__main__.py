@@ -3,16 +3,18 @@
 import os
 import sys
 
-_TUNABLES, _HUGE_PAGES = "GLIBC_TUNABLES", "glibc.malloc.hugetlb"
+from fidicl_jax.io import program
+
+# The commands that run a model in this process. A study's workers do that for it.
+_COMPUTING = {"demo", "predict", "train", "evaluate", "crossfit", "experts", "heads", "bench"}
 
 
 def start() -> int:
-    # A CPU allocates a program's scratch memory anew for each batch, and faults in every page.
-    # glibc can ask for huge pages instead, but reads that setting only as a process begins.
-    tunables = os.environ.get(_TUNABLES, "")
-    if sys.platform == "linux" and _HUGE_PAGES not in tunables:
-        os.environ[_TUNABLES] = f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    """Runs the command, after restarting Python with huge pages if it will compute on a CPU."""
+    words = sys.argv[1:]
+    computes = words and words[0] in _COMPUTING and not {"-h", "--help", "--dry-run"} & {*words}
+    if computes and (variables := program.huge_pages()):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
     from fidicl_jax.cli.main import main
 
     return main()

@@ -9,6 +9,14 @@ class InputError(ValueError):
     """Bad input. The message names the cause and is shown without a traceback."""
 
 
+class Stopped(Exception):
+    """A signal ended a training or a study early. Its work is saved, and the same call resumes."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 class FidiclWarning(UserWarning):
     """The result is valid, but may not be what the user meant."""
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.launch import PLATFORM, job, launches, shell
+from fidicl_jax.io.program import PLATFORM
+from fidicl_jax.launch import job, launches, shell
 from fidicl_jax.launch.launches import Launch, Need
 
 _IDLE_MIB = 1024  # a desktop takes less, and any training more

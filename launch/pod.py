@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from fidicl_jax.launch import PLATFORM, PROGRESS, job
+from fidicl_jax.io.program import PLATFORM, PROGRESS
+from fidicl_jax.launch import job
 from fidicl_jax.launch.launches import Launch
 from fidicl_jax.launch.shell import Shell, ToolError
 

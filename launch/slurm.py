@@ -10,7 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from fidicl_jax.errors import InputError, quote, warn
-from fidicl_jax.launch import PLATFORM, job, launches, shell
+from fidicl_jax.io.program import PLATFORM
+from fidicl_jax.launch import job, launches, shell
 from fidicl_jax.launch.launches import Launch, Need
 
 RETRIES = 20

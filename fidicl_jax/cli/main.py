@@ -3,21 +3,21 @@
 import argparse
 import importlib
 import os
-import signal
 import sys
-import traceback
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.errors import InputError
-from fidicl_jax.launch import PLATFORM
+from fidicl_jax.io import program
 
 COMMANDS = {
     "demo": "classify a small built-in example, and time FiD against concatenation",
     "predict": "classify a file from a few labelled rows",
     "tasks": "list, show and build the registered tasks",
     "train": "meta-train a model from gin files",
+    "export": "export a kept checkpoint of a training run",
     "evaluate": "run the paper's evaluation protocol",
     "study": "run many trainings and evaluations from one gin file",
     "crossfit": "fine-tune on CrossFit's held-out tasks, and compare upstream methods",
@@ -29,11 +29,11 @@ COMMANDS = {
     "launch": "run a command on a TPU pod, a GPU host or Slurm",
     "report": "tabulate and chart results and studies beside the paper's figures",
 }
-_UNCHECKED = ("demo", "experts", "heads", "forecast")  # they use devices, and have no `Hardware`
-_BROKEN_PIPE = 141  # as after SIGPIPE, which Windows lacks
+_WITHOUT_HARDWARE = ("demo", "experts", "heads", "forecast")  # the rest check their own devices
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Returns the flags, with the command's function as `run`."""
     parser = argparse.ArgumentParser(prog="fidicl", description="Few-shot learning with FiD-ICL.")
     parser.add_argument("--version", action="version", version=version("fidicl-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -50,58 +50,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     # Gin's bindings have no fixed names, so argparse cannot know them.
     arguments, rest = parser.parse_known_args(argv)
     takes_gin = hasattr(arguments, "gin_file")
-    if strangers := [word for word in rest if not (takes_gin and word.startswith("--gin."))]:
-        parser.error(f"unrecognized arguments: {' '.join(strangers)}")
+    if unknown := [word for word in rest if not (takes_gin and word.startswith("--gin."))]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     arguments.gin_bindings = [word.removeprefix("--gin.") for word in rest]
     return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    # Like Ctrl-C, a request to stop unwinds the stack, which removes half-written files.
-    previous = signal.signal(signal.SIGTERM, _terminate)
-    try:
-        arguments = parse(argv)
-        if argv[0] in _UNCHECKED and os.environ.get(PLATFORM):
-            importlib.import_module("fidicl_jax.cli.hardware").Hardware().check_platform()
-        with terminal.messages():
-            arguments.run(arguments)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
-    except (InputError, OSError) as error:
-        terminal.say(f"error: {error}", "red")
-        return _leave(1)
-    except KeyboardInterrupt:
-        terminal.say("interrupted")
-        return _leave(128 + signal.SIGINT)
-    except _Terminated as stop:
-        raise SystemExit(_leave(128 + signal.SIGTERM)) from stop
-    except Exception:
-        if _among_others():
-            traceback.print_exc()
-            _leave(1)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    return 0
+    """Runs a `fidicl` command in this process, from any thread, and returns its exit status."""
+    return program.run(partial(_run, sys.argv[1:] if argv is None else argv), terminal.say)
 
 
-class _Terminated(BaseException):
-    pass
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
-
-
-def _among_others() -> bool:
-    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
-
-
-def _leave(status: int) -> int:
-    """A normal exit would wait minutes for the other processes, while they wait for this one."""
-    if _among_others():
-        sys.stderr.flush()
-        os._exit(status)
-    return status
+def _run(argv: Sequence[str]) -> None:
+    arguments = parse(argv)
+    if argv[0] in _WITHOUT_HARDWARE and os.environ.get(program.PLATFORM):
+        importlib.import_module("fidicl_jax.model.hardware").Hardware().check_platform()
+    with terminal.messages():
+        arguments.run(arguments)

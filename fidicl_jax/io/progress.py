@@ -13,7 +13,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fidicl_jax.launch import PROGRESS
+from fidicl_jax.io.program import PROGRESS
 
 T = TypeVar("T")
 

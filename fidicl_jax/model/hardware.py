@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.io.checked import Checked, Count
-from fidicl_jax.launch import PLATFORM
+from fidicl_jax.io.program import PLATFORM
 from fidicl_jax.model import kernels, runtime, sharding
 from fidicl_jax.model.config import T5Config
 

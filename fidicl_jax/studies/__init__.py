@@ -1,1 +1,1 @@
-"""What `fidicl study` is made of."""
+"""Studies: many trainings and evaluations from one gin file, each in a process of its own."""

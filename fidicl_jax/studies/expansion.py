@@ -1,6 +1,5 @@
-"""Turns a study's gin files into its runs, and checks every one before any is started."""
+"""Turns a study's settings into its runs, and checks every run before any is started."""
 
-import argparse
 import graphlib
 import json
 import math
@@ -10,81 +9,114 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from fidicl_jax.cli import gin_files, run_setup, task_setup
-from fidicl_jax.cli.hardware import Hardware
-from fidicl_jax.cli.run_setup import Evaluation, Run, Study
-from fidicl_jax.crosstask.crossfit.downstream import Downstream
+from fidicl_jax.api.evaluate import check_evaluation
+from fidicl_jax.config.experiment import Experiment, load_config
+from fidicl_jax.config.sections import Run
 from fidicl_jax.crosstask.crossfit.partition import Partition
 from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.study_folder import StudyRun
 from fidicl_jax.io.identity import settings_of
-from fidicl_jax.model.runtime import check_dtype
+from fidicl_jax.results.study_folder import StudyRun
 from fidicl_jax.training.config import named
 
 MAX_RUNS = 1000
-# These say where and how fast, and never what comes out.
-_UNSHOWN = ("Data.store", "Data.workers", "Training.workdir", "Evaluation.output")
 TRAIN, EVALUATE = "train", "evaluate"
 MODEL_NAMES = {TRAIN: "Model.pretrained", EVALUATE: "Evaluation.model"}
+# These choose folders and speed, and change no result, so a study does not record them.
+_UNRECORDED = ("Data.store", "Data.workers", "Training.workdir", "Evaluation.output")
 
 
 @dataclass
-class Job:
-    """A run, with what its commands are given."""
+class PlannedRun:
+    """One of a study's runs, with the settings of its commands.
+
+    Attributes:
+        record: the run's entry in study.json.
+        model: the model that `Run.model` names, if any.
+        configs: the settings of TRAIN, EVALUATE or both, in that order. A model that another
+            command has yet to make stands in them as `run:NAME`.
+        identity: the settings in the form in which they are compared with a finished run's.
+    """
 
     record: StudyRun
-    files: dict[str, list[str]]  # by command, in the order that they run
-    bindings: list[str]
     model: str | None
-    devices: int = 1
-    tasks: list[str] = field(default_factory=list)  # that it reads from the store
-    data: dict[str, task_setup.Data] = field(default_factory=dict)  # by command
-    hardware: dict[str, Hardware] = field(default_factory=dict)  # by command
-    identity: dict[str, Any] = field(default_factory=dict)  # its settings, as they are compared
+    configs: dict[str, Experiment] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def needs(self) -> list[str]:
-        return [*filter(None, [self.record.start]), *self.record.candidates]
+    def dependencies(self) -> list[str]:
+        """The names of the runs whose models this run needs."""
+        return [self.record.start] if self.record.start else self.record.candidates
+
+    @property
+    def devices(self) -> int:
+        """The number of GPUs to set aside for this run."""
+        hardware = [config.hardware for config in self.configs.values()]
+        return max((hw.devices or (hw.fsdp or 1) * (hw.tensor or 1) for hw in hardware), default=1)
+
+    def tasks(self, command: str) -> Sequence[str]:
+        """Returns the tasks and mixtures that `command` reads from the store."""
+        config = self.configs[command]
+        return config.training_tasks() if command == TRAIN else config.protocol.task_names
+
+    def describe(self) -> str:
+        """Returns the run's steps in words, as `--dry-run` prints them."""
+        candidates, source = self.record.candidates, self.record.start or self.model
+        steps = [f"select among {', '.join(candidates)}"] if candidates else []
+        steps += [f"{command} {config.files[0]}" for command, config in self.configs.items()]
+        return ", then ".join(steps) + (f", from {source}" if source else "")
 
 
-def expand(args: argparse.Namespace) -> tuple[dict[str, Job], str | None]:
-    """The jobs, each after those that it needs, and the baseline. It leaves gin reconfigured."""
-    gin_files.parse(args.gin_file, args.gin_bindings)
-    study = gin_files.make(Study)
-    if not study.runs:
+def expand(config: Experiment, only: str | None = None) -> dict[str, PlannedRun]:
+    """Returns the study's runs by name, each after its dependencies, with grids expanded.
+
+    Raises:
+        InputError: the study names no runs, they form a cycle, a run's settings are refused, or
+            `only` is not among the runs.
+    """
+    if not config.study.runs:
         raise InputError("name a study with --gin_file; it must set Study.runs")
-    defined = {name: gin_files.make(Run, scope=name) for name in gin_files.scopes(Run)}
-    members = {name: dict(_members(name, run)) for name, run in _ordered(study.runs, defined)}
-    jobs: dict[str, Job] = {}
-    for name, grid in members.items():
-        run = defined[name]
-        for member, bindings in grid.items():
-            record = StudyRun(name=member, start=run.start, paper=run.paper)
-            record.candidates = [one for group in run.best_of for one in members[group]]
+    grids = {name: _grid(name, run) for name, run in config.runs.items()}
+    runs: dict[str, PlannedRun] = {}
+    for group in _in_order(config.study.runs, config.runs):
+        run = config.runs[group]
+        candidates = [name for other in run.best_of for name in grids[other]]
+        for name, bindings in grids[group].items():
+            record = StudyRun(name=name, start=run.start, candidates=candidates, paper=run.paper)
             try:
-                if member.lower() in map(str.lower, jobs):
-                    raise InputError("another run has that name")
-                jobs[member] = _job(record, run, bindings, args, jobs)
+                _check(record, run, runs)
+                runs[name] = _plan(record, run, bindings, config)
             except InputError as error:
-                raise InputError(f"run {member}: {error}") from None
-    # A study that is cut down to some of its runs may lose its baseline.
-    known = [member for name, run in defined.items() for member, _ in _members(name, run)]
-    if study.baseline is not None and study.baseline not in known:
-        raise unknown("baseline run", study.baseline, known)
-    return jobs, study.baseline
+                raise InputError(f"run {name}: {error}") from None
+    # The baseline need not be among the wanted runs, so that a study can be cut down.
+    defined = [name for grid in grids.values() for name in grid]
+    if config.study.baseline not in (None, *defined):
+        raise unknown("baseline run", str(config.study.baseline), defined)
+    if only is not None and only not in runs:
+        raise unknown("run", only, runs)
+    return runs
 
 
-def first_model(job: Job, jobs: Mapping[str, Job]) -> str:
-    """The published model that a job's own descends from, and so has its tokenizer."""
-    if job.needs:
-        return first_model(jobs[job.needs[0]], jobs)
-    names = MODEL_NAMES[TRAIN], "Model.tokenizer", MODEL_NAMES[EVALUATE]
-    return next(filter(None, map(job.record.settings.get, names)))
+def tasks_by_model(config: Experiment) -> Iterator[tuple[str, Sequence[str], bool]]:
+    """Yields what to build for each command of a study.
+
+    Each item is the model whose tokenizer the command uses, the tasks that it reads, and whether
+    it may go on without those whose data is absent.
+    """
+    runs = expand(config)
+    for run in runs.values():
+        ancestor = run
+        while ancestor.dependencies:
+            ancestor = runs[ancestor.dependencies[0]]
+        names = MODEL_NAMES[TRAIN], "Model.tokenizer", MODEL_NAMES[EVALUATE]
+        model = next(filter(None, map(ancestor.record.settings.get, names)))
+        for command, own in run.configs.items():
+            section = own.training if command == TRAIN else own.protocol
+            yield model, run.tasks(command), section.skip_absent
 
 
-def _ordered(wanted: Sequence[str], defined: Mapping[str, Run]) -> Iterator[tuple[str, Run]]:
+def _in_order(wanted: Sequence[str], defined: Mapping[str, Run]) -> list[str]:
+    """Returns the wanted runs in their own order, each preceded by the runs that it needs."""
     graph = {name: [*filter(None, [run.start]), *run.best_of] for name, run in defined.items()}
     for name in [*wanted, *(need for needs in graph.values() for need in needs)]:
         if name not in defined:
@@ -93,91 +125,76 @@ def _ordered(wanted: Sequence[str], defined: Mapping[str, Run]) -> Iterator[tupl
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         raise InputError(f"the runs form a cycle: {' -> '.join(error.args[1])}") from None
-    order: dict[str, Run] = {}
+    order: list[str] = []
 
-    def visit(name: str) -> None:
-        if name not in order:
-            for need in graph[name]:
-                visit(need)
-            order[name] = defined[name]
+    def visit(names: Sequence[str]) -> None:
+        for name in names:
+            if name not in order:
+                visit(graph[name])
+                order.append(name)
 
-    for name in wanted:
-        visit(name)
-    return iter(order.items())
+    visit(wanted)
+    return order
 
 
-def _members(name: str, run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each point of the grid, named after its values."""
+def _grid(name: str, run: Run) -> dict[str, dict[str, Any]]:
+    """Returns the bindings of each point of the run's grid, under a name made from its values."""
     if not 0 < math.prod(map(len, run.grid.values())) <= MAX_RUNS:
         raise InputError(f"run {name}: a grid has from 1 to {MAX_RUNS:,} points")
-    seen = set()
+    points = {}
     for values in product(*run.grid.values()):
-        words = [re.sub(r"[^\w.+-]+", "_", str(one), flags=re.ASCII).strip("_") for one in values]
-        if (member := "-".join([name, *(word[-40:] for word in words)])) in seen:
-            raise InputError(f"run {name}: two points of its grid are both named {member}")
-        seen.add(member)
-        yield member, {**run.bindings, **dict(zip(run.grid, values, strict=True))}
+        words = (re.sub(r"[^\w.+-]+", "_", str(value), flags=re.ASCII) for value in values)
+        if (point := "-".join([name, *(word.strip("_")[-40:] for word in words)])) in points:
+            raise InputError(f"run {name}: two points of its grid are both named {point}")
+        points[point] = {**run.bindings, **dict(zip(run.grid, values, strict=True))}
+    return points
 
 
-def _job(
-    record: StudyRun,
-    run: Run,
-    bindings: Mapping[str, Any],
-    args: argparse.Namespace,
-    earlier: Mapping[str, Job],
-) -> Job:
-    # The study's own files come after a run's, so that their bindings hold for every run.
-    files = {
-        command: [*([own] if isinstance(own, str) else own), *args.gin_file]
-        for command, own in ((TRAIN, run.train), (EVALUATE, run.evaluate))
-        if own is not None
-    }
-    given = [f"{name}={value!r}" for name, value in bindings.items()]
-    job = Job(record, files, [*args.gin_bindings, *given], run.model)
-    _check(job, earlier)
-    source = run.model or (f"run:{record.start}" if record.start else None)
-    source = source or ("run:" + "|".join(record.candidates) if record.candidates else None)
-    parts: list[Any] = []
-    for command, names in files.items():
-        override = [f"{MODEL_NAMES[command]}={source!r}"] if source else []
-        gin_files.parse(names, [*job.bindings, *override])
-        hardware, data = run_setup.make_hardware(args), gin_files.make(task_setup.Data, args)
-        least = (hardware.fsdp or 1) * (hardware.tensor or 1)
-        job.devices = max(job.devices, hardware.devices or least)
-        job.data[command], job.hardware[command] = data, hardware
-        parts.append(data)
-        if command == TRAIN:
-            config = run_setup.make_run(args)
-            check_dtype(config.training.dtype, training=True)
-            system = run_setup.system(config)
-            parts += [*vars(config).values(), *system.values()]
-            parts += [gin_files.make(Downstream)] if Partition in system else []
-            job.tasks += run_setup.task_names(config)
-            source = f"run:{record.name}"
-        else:
-            evaluation, protocol = (gin_files.make(cls, args) for cls in (Evaluation, Protocol))
-            evaluation.check(data)
-            parts += [evaluation, protocol, *evaluation.tunings.values()]
-            job.tasks += protocol.task_names
-    settings = {name: value for part in parts for name, value in named(part).items()}
-    job.identity = settings_of(*parts)
-    for name in _UNSHOWN:
-        settings.pop(name, None)
-        job.identity.pop(name, None)
-    record.settings = json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
-    return job
-
-
-def _check(job: Job, earlier: Mapping[str, Job]) -> None:
-    record = job.record
-    if bool(job.model) + bool(record.start) + bool(record.candidates) > 1:
+def _check(record: StudyRun, run: Run, earlier: Mapping[str, PlannedRun]) -> None:
+    if record.name.lower() in map(str.lower, earlier):  # some file systems ignore case
+        raise InputError("another run has that name")
+    if bool(run.model) + bool(run.start) + bool(run.best_of) > 1:
         raise InputError("give only one of Run.model, Run.start and Run.best_of")
-    if not job.files and not record.candidates:
+    if run.train is None and run.evaluate is None and not run.best_of:
         raise InputError("it has nothing to do; set Run.train or Run.evaluate")
-    if record.start is not None and record.start not in earlier:
-        raise InputError(f"{record.start} is a grid; choose among its runs with Run.best_of")
+    if run.start is not None and run.start not in earlier:
+        raise InputError(f"{run.start} is a grid; choose among its runs with Run.best_of")
     for name in record.candidates:
         if not earlier[name].record.settings.get("Validation.tasks"):
             raise InputError(f"{name} has no validation score to be chosen by")
-    if record.paper is not None and record.paper not in paper.starting_points():
-        raise unknown("Run.paper", record.paper, paper.starting_points())
+    if run.paper is not None and run.paper not in paper.starting_points():
+        raise unknown("Run.paper", run.paper, paper.starting_points())
+
+
+def _plan(record: StudyRun, run: Run, bindings: Mapping[str, Any], study: Experiment) -> PlannedRun:
+    planned, model = PlannedRun(record, run.model), run.model
+    if planned.dependencies:
+        model = "run:" + "|".join(planned.dependencies)
+    sections: list[Any] = []
+    for command, files in ((TRAIN, run.train), (EVALUATE, run.evaluate)):
+        if files is None:
+            continue
+        # From weakest to strongest: the run's files, the study's files, the study's bindings,
+        # the run's bindings, the study's overrides (which flags make), and the run's model.
+        config = planned.configs[command] = load_config(
+            [*([files] if isinstance(files, str) else files), *study.files],
+            [*study.bindings, *bindings.items()],
+        ).override({**study.overrides, **({MODEL_NAMES[command]: model} if model else {})})
+        sections += [config.data, *_checked_sections(config, command)]
+        model = f"run:{record.name}"
+    settings = {name: value for section in sections for name, value in named(section).items()}
+    planned.identity = settings_of(*sections)
+    for name in _UNRECORDED:
+        settings.pop(name, None)
+        planned.identity.pop(name, None)
+    record.settings = json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
+    return planned
+
+
+def _checked_sections(config: Experiment, command: str) -> list[Any]:
+    """Checks the settings of `command`, and returns the sections that describe its work."""
+    if command == EVALUATE:
+        check_evaluation(config, needs_output=False)
+        return [config.evaluation, config.protocol, *config.tunings().values()]
+    sections = [*vars(config.run_config()).values(), *config.system().values()]
+    return [*sections, config.downstream] if Partition in config.system() else sections

@@ -8,15 +8,8 @@ from typing import Any
 
 import jax
 
+from fidicl_jax.errors import Stopped
 from fidicl_jax.io import hosts
-
-
-class Stopped(Exception):
-    """SIGTERM or Ctrl-C stopped a training run after it had saved. The same call resumes it."""
-
-    def __init__(self, step: int, signal_number: int) -> None:
-        super().__init__(f"Stopped, with step {step:,} saved. The same command resumes.")
-        self.signal_number = signal_number
 
 
 class StopRequest:
@@ -39,7 +32,8 @@ class StopRequest:
     def raise_if_asked(self, saved_step: int) -> None:
         """Raises `Stopped` if the latest poll found a signal."""
         if self.signal:
-            raise Stopped(saved_step, self.signal)
+            message = f"Stopped, with step {saved_step:,} saved. The same command resumes."
+            raise Stopped(message, self.signal)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,4 +1,3 @@
-import argparse
 import csv
 import json
 import os
@@ -7,15 +6,19 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from fidicl_jax.cli import gin_files, study
+import fidicl_jax as fi
+from fidicl_jax.cli import study
 from fidicl_jax.cli.main import main
+from fidicl_jax.config import gin_files
 from fidicl_jax.data import paper
-from fidicl_jax.evaluation.study_folder import StudyFolder
 from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES
+from fidicl_jax.results.study_folder import StudyFolder
 from fidicl_jax.studies import processes
 from fidicl_jax.studies.expansion import expand
 
@@ -35,19 +38,22 @@ other/Run.model = "some/model"
 """
 # Stands in for both commands. The seed is the validation score.
 STAND_IN = """
-import json, os, pathlib, sys, time
-began, (log, command, *words) = time.time(), sys.argv[1:]
-flags = dict(word[2:].split("=", 1) for word in words if "=" in word)
-folder = pathlib.Path(flags.get("workdir") or flags["output"])
+import json, os, pathlib, pickle, sys, time
+began, log, request = time.time(), sys.argv[1], pickle.load(sys.stdin.buffer)
+if (command := request["command"]) == "check":
+    sys.exit(print("a stand-in"))
+flags = dict(pair for pair in request["bindings"] if isinstance(pair, tuple)) | request["overrides"]
+folder = pathlib.Path(flags["Training.workdir" if command == "train" else "Evaluation.output"])
 name = folder.name if command == "train" else folder.parent.name
 time.sleep(float(os.environ.get("PAUSE", 0)))
 with open(log, "a") as file:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(json.dumps([f"{command} {name}", flags, gpus, began, time.time()]), file=file)
 if os.environ.get("FAIL") == f"{command} {name}":
+    print("error: the cause", file=sys.stderr)
     sys.exit(int(os.environ.get("STATUS", 1)))
 (folder / "export").mkdir(parents=True, exist_ok=True)
-exported = {"validation": int(flags.get("gin.Training.seed", 0))}
+exported = {"validation": int(flags.get("Training.seed", 0))}
 for file in ("training.json", "run.json"):
     (folder / file).write_text(json.dumps({"format_version": 1, "exported": exported}))
 if command == "evaluate":
@@ -56,7 +62,7 @@ if command == "evaluate":
 
 
 def jobs_of(name):
-    return expand(argparse.Namespace(gin_file=[name], gin_bindings=[]))[0]
+    return expand(fi.load_config(name))
 
 
 @pytest.fixture
@@ -92,10 +98,7 @@ def test_models_pass_along_and_finished_runs_are_skipped(run, tmp_path):
         ("evaluate again", "Evaluation.model", work / "again/export"),
         ("train other", "Model.pretrained", "some/model"),
     ]:
-        assert (calls[call][0][f"gin.{name}"], calls[call][0]["data-dir"]) == (
-            repr(str(source)),
-            "mirror",
-        )
+        assert (calls[call][0][name], calls[call][0]["Data.data_dir"]) == (str(source), "mirror")
     with (work / "results.csv").open(newline="") as file:
         rows = [(row["run"], row["task"]) for row in csv.DictReader(file)]
     assert rows == [(name, "a,\nb") for name in ("best", "again", "other")]
@@ -188,12 +191,12 @@ def test_a_failure_stops_only_what_depends_on_it(run, tmp_path, monkeypatch):
 
 def test_runs_that_are_started_apart_make_one_study(run, tmp_path, capsys):
     assert run("--only", "sweep-1") == (1, {})
-    assert capsys.readouterr().err.startswith("Running on 4 x cpu")
+    assert capsys.readouterr().err.startswith("Running on a stand-in")
     assert statuses(tmp_path)["sweep-1"] == "blocked" and statuses(tmp_path)["first"] == "pending"
     for name in ("other", "first", "sweep-2", "sweep-1", "sweep-3", "best", "again"):
         status, calls = run("--only", name)
         assert (status, {call.split()[1] for call in calls}) == (0, {name})
-    assert calls["train again"][0]["gin.Model.pretrained"].endswith("sweep-3/export'")
+    assert calls["train again"][0]["Model.pretrained"].endswith("sweep-3/export")
     assert set(statuses(tmp_path).values()) == {"finished"}
     with (tmp_path / "work/results.csv").open(newline="") as file:
         assert [row["run"] for row in csv.DictReader(file)] == ["best", "again", "other"]
@@ -206,6 +209,43 @@ def test_a_preempted_command_stops_the_study(run, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="143"):
         run()
     assert set(statuses(tmp_path).values()) == {"pending"}
+
+
+@pytest.mark.parametrize("status", [1, 137])
+def test_on_several_hosts_the_first_failure_ends_the_study(run, tmp_path, monkeypatch, status):
+    monkeypatch.setenv("FAIL", "train first")
+    monkeypatch.setenv("STATUS", str(status))
+    with pytest.raises(SystemExit, match=f"^{status}$"):
+        sys.exit(run("--coordinator=127.0.0.1:1", "--processes=2", "--process-id=0")[0])
+    assert (statuses(tmp_path)["first"], statuses(tmp_path)["other"]) == ("failed", "pending")
+
+
+def test_the_library_call_is_silent_and_names_a_failures_cause(run, tmp_path, monkeypatch, capfd):
+    config = fi.load_config(tmp_path / "study.gin", {"Study.runs": ["other"]})
+    monkeypatch.setenv("FAIL", "evaluate other")
+    with pytest.raises(fi.InputError, match="other failed: error: the cause"):
+        fi.run_study(config, tmp_path / "work")
+    monkeypatch.delenv("FAIL")
+    results = ThreadPoolExecutor().submit(fi.run_study, config, tmp_path / "work").result()
+    assert (results.path, statuses(tmp_path)) == (tmp_path / "work", {"other": "finished"})
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_runs_bindings_win_over_the_studys_and_lose_to_overrides():
+    bindings = {"Optimizer.learning_rate": 0.5, "Training.steps": 3, "Protocol.limit": 9}
+    bindings["rate/Run.bindings"] = {"Training.seed": 1}
+    config = fi.load_config("studies/smoke.gin", bindings).override({"Training.seed": 2})
+    train, evaluate = expand(config)["rate-0.01"].configs.values()
+    assert (train.optimizer.learning_rate, train.training.steps) == (0.01, 3)
+    assert (train.training.seed, evaluate.protocol.limit, evaluate.protocol.shots) == (2, 9, [4])
+
+
+def test_a_method_that_only_this_process_knows_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "mine", replace(METHODS["fid"], name="mine"))
+    config = fi.load_config("studies/smoke.gin", {"Evaluation.fusion": ["mine"]})
+    with pytest.raises(fi.InputError, match=r"name it in Data\.modules .*'mine'"):
+        fi.run_study(config, tmp_path / "work")
+    assert not (tmp_path / "work").exists()
 
 
 def test_independent_runs_get_gpus_of_their_own(run, monkeypatch):
