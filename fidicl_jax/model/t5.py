@@ -311,6 +311,45 @@ class T5(nnx.Module):
         self.decoder = Stack(config, new, decoder=True)
         self.head = None if config.tied_head else new(config.d_model**-0.5, "embed", "vocab")
 
+    def __call__(
+        self,
+        input_ids: Int[Array, "batch tokens"],
+        decoder_input_ids: Int[Array, "batch positions"],
+        mask: Int[Array, "batch tokens"] | None = None,
+    ) -> Float[Array, "batch positions vocab"]:
+        """Returns the next token's logits at each decoder position, in float32, with no dropout.
+
+        Args:
+            input_ids: the encoder's tokens.
+            decoder_input_ids: the targets shifted right, behind the start token 0.
+            mask: transformers' `attention_mask`, which is 1 for a token of `input_ids` and 0 for
+                padding. Without it, every token is attended to.
+        """
+
+        def forward(ids: Array, decoder_ids: Array, real: Array) -> Array:
+            tokens, steps = jnp.arange(len(ids)), jnp.arange(len(decoder_ids))
+            padding = attention.mask(real != 0)[None, None]
+
+            def two_way(at: Array) -> Array:
+                return self.encoder.position_bias(at, tokens) + padding
+
+            def causal(at: Array) -> Array:
+                return self.decoder.position_bias(at, steps) + attention.mask(at[:, None] >= steps)
+
+            def encoder_layer(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
+                return layer(x, dropout, partial(layer.self_attention.among, bias=two_way))
+
+            def decoder_layer(layer: Layer, x: States, dropout: Dropout, _: None) -> States:
+                own, cross = partial(layer.self_attention.among, bias=causal), layer.cross_attention
+                source = cross.source(encoded, lambda _: padding, readers=len(x))
+                return layer(x, dropout, own, lambda normed, _: cross(normed, source))
+
+            encoded = self.encoder(encoder_layer, self.embed(ids), Dropout()).astype(self.dtype)
+            return self.logits(self.decoder(decoder_layer, self.embed(decoder_ids), Dropout()))
+
+        mask = jnp.ones_like(input_ids) if mask is None else mask
+        return jax.vmap(forward)(input_ids, decoder_input_ids, mask)
+
     @property
     def dtype(self) -> jnp.dtype:
         """The type that matrix products run in, but for those in int8."""
