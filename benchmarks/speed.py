@@ -48,7 +48,7 @@ def main() -> None:
         examples = [Example(np.array(encode(query)), choices=choices) for query in task.queries]
         for fusion in ("zero-shot", "fid"):
             fitted = rte.predictor(checkpoint, task, fusion)
-            flops = scoring_flops(config, fitted.scorer.arrangement, examples) * (
+            flops = scoring_flops(config, fitted.fitted.scorer.arrangement, examples) * (
                 dtype == "float32"
             )
             trials.append(

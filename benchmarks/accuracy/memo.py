@@ -45,6 +45,6 @@ class _Remembering(Engine):
 @contextmanager
 def remembering() -> Iterator[None]:
     """For one model's classifiers. Nothing within is worth timing."""
-    with mock.patch("fidicl_jax.predict.predictor.Engine", _Remembering):
+    with mock.patch("fidicl_jax.learners.registry.Engine", _Remembering):
         yield
     _Remembering.known.clear()

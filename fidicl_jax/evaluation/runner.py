@@ -10,12 +10,8 @@ from fidicl_jax.data.perturbations import perturb
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
-from fidicl_jax.fusion.learner import Fusion, Learner, Scorer
-from fidicl_jax.fusion.methods import ZERO_SHOT
-from fidicl_jax.predict.readout.learner import Readout
+from fidicl_jax.learners.base import Learner, Scorer
 from fidicl_jax.results.folder import OTHER_TASK, Cell, Result
-from fidicl_jax.training.finetuning import FineTuner
-from fidicl_jax.training.params import Params
 
 
 class Plan:
@@ -24,16 +20,16 @@ class Plan:
     def __init__(self, store: Store, protocol: Protocol, fusions: Sequence[str]) -> None:
         self.store, self.protocol = store, protocol
         selections = [store.select(name) for name in protocol.task_names]
-        self.absent = {name: why for one in selections for name, why in one.absent.items()}
+        self.absent = {name: why for found in selections for name, why in found.absent.items()}
         if self.absent and not protocol.skip_absent:
             raise InputError(
                 f"the store was built without {', '.join(self.absent)}; "
                 "to go on without them, pass --skip-absent"
             )
-        self.all_tasks = list({t.name: t for one in selections for t in one.tasks}.values())
+        self.all_tasks = list({t.name: t for found in selections for t in found.tasks}.values())
         templates = {task.template for task in self.all_tasks}
-        if strangers := set(protocol.templates) - templates:
-            raise unknown("template", min(strangers), templates)
+        if unknown_templates := set(protocol.templates) - templates:
+            raise unknown("template", min(unknown_templates), templates)
         self.tasks = [t for t in self.all_tasks if t.template in (protocol.templates or templates)]
         self._skipped: dict[str, dict[str, None]] = {}
         self.cells: list[tuple[StoredTask, Cell]] = []
@@ -49,6 +45,7 @@ class Plan:
         return [f"Skipped {what}: {', '.join(tasks)}." for what, tasks in self._skipped.items()]
 
     def supports(self, data: TaskData, cell: Cell) -> Sequence[Example] | None:
+        """Returns the cell's shots, perturbed, or None if the task has too few."""
         if not cell.shots:
             return []
         if cell.perturbation == OTHER_TASK:
@@ -59,7 +56,7 @@ class Plan:
         return perturb(Episode(data.task.name, shots, []), cell.perturbation, cell.seed).supports
 
     def wordings(self, data: TaskData, cell: Cell) -> list[list[Example]]:
-        """Each of the cell's shots, in every template of its data set."""
+        """Returns each of the cell's shots, in every template of its data set."""
         found: dict[int | None, list[Example]] = {
             s.row: [] for s in self.supports(data, cell) or ()
         }
@@ -87,8 +84,11 @@ class Plan:
         self._skipped.setdefault(what, {})[task] = None
 
     def donor(self, task: StoredTask) -> StoredTask:
-        """The next task of the run that is worded otherwise, as one ANLI round is not another."""
-        own = {one.template for one in self.all_tasks if one.dataset == task.dataset}
+        """Returns the task whose shots stand in for those of `task`, under `other_task`.
+
+        It is the next of another data set with other templates: ANLI's rounds share theirs.
+        """
+        own = {other.template for other in self.all_tasks if other.dataset == task.dataset}
         shared = own if len(own) > 1 else set()
         after = self.all_tasks.index(task)
         for other in self.all_tasks[after:] + self.all_tasks[:after]:
@@ -100,21 +100,25 @@ class Plan:
 
 @dataclass(frozen=True)
 class Runner:
+    """Fits a learner to each cell's shots, and scores the task's queries with it."""
+
     plan: Plan
     learners: Mapping[str, Learner]  # by the name in the `fusion` column
-    _tuned: dict[Any, Params] = field(default_factory=dict)  # T-Few's, for one data set
+    # What was learnt from all the templates of the current data set.
+    _pooled: dict[Any, Callable[[], Scorer]] = field(default_factory=dict)
 
     def run(self, cells: Sequence[tuple[StoredTask, Cell]]) -> Iterator[tuple[StoredTask, Result]]:
+        """Yields each cell's result, in order."""
         for (task, fusion), group in groupby(cells, lambda pair: (pair[0], pair[1].fusion)):
             data, learner = TaskData(self.plan.store, task), self.learners[fusion]
             queries, skipped = data.queries(self.plan.protocol.limit)
-            held = learner.hold(queries) if isinstance(learner, Fusion) else queries
+            held = learner.hold(queries)
             for _, cell in group:
                 shots = self.plan.supports(data, cell) or []
                 # The scorer, and with it the support cache, is gone before the next is made.
                 scores = list(self._learn(data, cell, shots)(held))
-                fair = self._fair(data, cell)
-                kept = [(q, s) for q, s in zip(queries, scores, strict=True) if fair(q)]
+                is_unseen = self._unseen_test(data, cell)
+                kept = [(q, s) for q, s in zip(queries, scores, strict=True) if is_unseen(q)]
                 if not kept:
                     raise InputError(f"every query of {task.name} is also one of its shots")
                 yield (
@@ -125,39 +129,25 @@ class Runner:
                         [query.row or 0 for query, _ in kept],
                         [query.gold or 0 for query, _ in kept],
                         [row.tolist() for _, row in kept],
-                        _count_cuts(learner, shots, queries),
+                        learner.count_cuts(shots, queries),
                     ),
                 )
 
     def _learn(self, data: TaskData, cell: Cell, shots: Sequence[Example]) -> Scorer:
         learner = self.learners[cell.fusion]
-        if not (isinstance(learner, FineTuner) and learner.is_t_few):
+        if not learner.pools_templates:
             return learner(shots)
         # One model learns from all the templates, and serves them all.
         key = cell._replace(template=""), *(shot.row for shot in shots)
-        if key not in self._tuned:
-            for old in [old for old in self._tuned if old[0].task != cell.task]:
-                del self._tuned[old]
-            self._tuned[key] = learner.train(self.plan.wordings(data, cell))
-        return learner.scorer(self._tuned[key])
+        if key not in self._pooled:
+            for old in [old for old in self._pooled if old[0].task != cell.task]:
+                del self._pooled[old]
+            self._pooled[key] = learner.learn_pooled(self.plan.wordings(data, cell))
+        return self._pooled[key]()
 
-    def _fair(self, data: TaskData, cell: Cell) -> Callable[[Example], bool]:
-        """A query is not scored if it is one of the task's shots, however they were perturbed."""
-        unseen = self.plan.protocol.keep_overlap or not cell.shots
-        shown = {
-            shot.identity for shot in ([] if unseen else data.supports(cell.shots, cell.seed) or [])
-        }
+    def _unseen_test(self, data: TaskData, cell: Cell) -> Callable[[Example], bool]:
+        """Returns a test that a query is none of the task's shots, before any perturbation."""
+        keep_all = self.plan.protocol.keep_overlap or not cell.shots
+        shots = None if keep_all else data.supports(cell.shots, cell.seed)
+        shown = {shot.identity for shot in shots or ()}
         return lambda query: query.identity not in shown
-
-
-def _count_cuts(learner: Learner, shots: Sequence[Example], queries: Sequence[Example]) -> int:
-    if isinstance(learner, Readout):  # it reads shots as it does queries
-        return _count_cuts(learner.zero_shot.fusion, [], [*shots, *queries])
-    if isinstance(learner, FineTuner):
-        plain = Fusion(learner.engine, ZERO_SHOT, learner.layout)
-        return _count_cuts(plain, [], [*shots, *queries])
-    if not isinstance(learner, Fusion):
-        return 0
-    layout = learner.layout
-    cuts = [len(s.input) > layout.shot_input or len(s.target) >= layout.shot_target for s in shots]
-    return sum(cuts) + sum(len(q.input) > layout.input_limit(learner.method) for q in queries)

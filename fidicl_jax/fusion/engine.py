@@ -38,14 +38,16 @@ class Outcome(NamedTuple):
 
     log_probs: Float[np.ndarray, " choices"]
     text_state: Float[np.ndarray, " embed"]  # the encoder's mean over the query's text
-    # Only for a pass that watches labels:
+    # Only for a pass with probes:
     word_state: Float[np.ndarray, " embed"]  # the mean direction of the text's embeddings
-    states: Float[np.ndarray, "watched embed"]  # the decoder's, as each is about to end
+    probe_states: Float[np.ndarray, "probes embed"]  # the decoder's, as each is about to end
 
 
-class _Watch(NamedTuple):
+class _Probing(NamedTuple):
+    """The text's token ids, and the node at which each probe ends."""
+
     words: Int[AnyArray, "queries tokens"]
-    nodes: Int[AnyArray, "queries watched"]
+    nodes: Int[AnyArray, "queries probes"]
 
 
 _gather = jax.jit(core.gather)
@@ -78,7 +80,7 @@ def _score(
     states: Float[Array, "*queries tokens embed"],
     queries: Queries,
     spans: Int[Array, "queries 2"],
-    watch: _Watch | None,
+    probing: _Probing | None,
     where: NamedSharding,
 ) -> list[Array]:
     """`states` are each query's own, or else the pool that has them."""
@@ -87,30 +89,30 @@ def _score(
     bias = core.shot_biases(memory.lift, mean) if memory and memory.lift else None
     hidden = core.decode(model, memory, states, queries.tokens != NONE, queries.nodes, bias)
     outputs = [core.target_log_probs(model, hidden, queries.targets), mean]
-    if watch:
-        words = jax.vmap(model.embed)(watch.words)
+    if probing:
+        words = jax.vmap(model.embed)(probing.words)
         words *= jax.lax.rsqrt(jnp.square(words).mean(-1, keepdims=True) + 1e-6)
         outputs += [
-            core.masked_means(words, watch.words != NONE),
-            jax.vmap(core.gather)(hidden, watch.nodes),
+            core.masked_means(words, probing.words != NONE),
+            jax.vmap(core.gather)(hidden, probing.nodes),
         ]
     return jax.lax.with_sharding_constraint(outputs, where)
 
 
-def _wanted(
+def _spans_and_probing(
     batch: DecoderBatch, passes: Sequence[Pass]
-) -> tuple[Int[np.ndarray, "queries 2"], _Watch | None]:
-    """Each row's span of text, and what it watches."""
+) -> tuple[Int[np.ndarray, "queries 2"], _Probing | None]:
+    """Returns each row's span of text and, if the passes have probes, where to read them."""
     own, (count, width) = [passes[index] for index in batch.passes], batch.queries.tokens.shape
-    spans, watched = padded([one.span for one in own], count, 2), own[0].watched
-    if not watched:
+    spans, num_probes = padded([pass_.span for pass_ in own], count, 2), own[0].num_probes
+    if not num_probes:
         return spans, None
     ends = [
-        [trie.last_node(choice) for choice in range(len(one.labels))[-watched:]]
-        for one, trie in zip(own, batch.tries, strict=True)
+        [trie.last_node(choice) for choice in range(len(pass_.labels))[-num_probes:]]
+        for pass_, trie in zip(own, batch.tries, strict=True)
     ]
-    words = [one.segments[0][slice(*one.span)] for one in own]
-    return spans, _Watch(padded(words, count, width), padded(ends, count, watched))
+    words = [pass_.segments[0][slice(*pass_.span)] for pass_ in own]
+    return spans, _Probing(padded(words, count, width), padded(ends, count, num_probes))
 
 
 @cache
@@ -139,6 +141,7 @@ class Engine:
             or sharding.make_mesh()
         )
         self.planner = planner or Planner.for_mesh(model.config, self.mesh)
+        self.attention = attention
         self._everywhere = sharding.along(self.mesh)
         self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
         self.encoded: Counter[str] = Counter()  # tokens, and the places that they took with padding
@@ -190,7 +193,9 @@ class Engine:
                 with lanes.DISPATCH:
                     means = _means(_gather(encoded.states, index), text, len(shots))
                 known = Shots(means, classes[:, None] == classes)
-                memory = memory._replace(lift=Partial(arrangement.method.lift, params, known))
+                memory = memory._replace(
+                    lift=Partial(arrangement.method.shot_bias_fn, params, known)
+                )
             memories.append(memory)
         return memories
 
@@ -198,19 +203,19 @@ class Engine:
         self, passes: Sequence[Pass], encoded: Encoded, memory: Memory | None
     ) -> list[Outcome]:
         """`encoded` holds the passes' segments, and may serve any number of memories."""
-        embed, watched = self.model.config.d_model, passes[0].watched
+        embed, num_probes = self.model.config.d_model, passes[0].num_probes
         outcomes = [
             Outcome(
-                np.zeros(len(one.labels)),
+                np.zeros(len(pass_.labels)),
                 np.zeros(embed, np.float32),
                 np.zeros(embed, np.float32),
-                np.zeros((watched, embed), np.float32),
+                np.zeros((num_probes, embed), np.float32),
             )
-            for one in passes
+            for pass_ in passes
         ]
 
         def score(
-            job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Watch | None],
+            job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Probing | None],
         ) -> list[Array]:
             queries, *more = self.split((job[0].queries, *job[1:]))
             states = encoded.states
@@ -220,8 +225,8 @@ class Engine:
 
         memory_tokens = 0 if memory is None else len(memory.shot)
         batches = self.planner.decoder_batches(passes, encoded.tokens, memory_tokens)
-        jobs = ((batch, *_wanted(batch, passes)) for batch in batches)
-        for (batch, _, watch), outputs in lanes.run(score, jobs, self.lanes):
+        jobs = ((batch, *_spans_and_probing(batch, passes)) for batch in batches)
+        for (batch, _, probing), outputs in lanes.run(score, jobs, self.lanes):
             log_probs, text, *rest = jax.device_get(outputs)
             if not np.isfinite(log_probs[: len(batch.passes)]).all():
                 raise InputError("the model gave scores that are not finite; check its weights")
@@ -229,9 +234,10 @@ class Engine:
                 outcome = outcomes[index]
                 np.add.at(outcome.log_probs, trie.choice, log_probs[row, trie.target])
                 outcome.text_state[:] = text[row]
-                if watch:
-                    here = watch.nodes[row] != NONE
-                    outcome.word_state[:], outcome.states[here] = rest[0][row], rest[1][row, here]
+                if probing:
+                    here = probing.nodes[row] != NONE
+                    outcome.word_state[:] = rest[0][row]
+                    outcome.probe_states[here] = rest[1][row, here]
         return outcomes
 
     def split(self, arrays: Any) -> Any:

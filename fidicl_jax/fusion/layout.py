@@ -101,7 +101,12 @@ class Pass(NamedTuple):
     segments: tuple[Ids, ...]
     labels: tuple[Answer, ...]
     span: tuple[int, int]  # the query's text within the first segment
-    watched: int = 0  # of this many labels, the last, the decoder's final states are wanted too
+    num_probes: int = 0  # how many of the last labels are probes, whose decoder states are kept
+
+    @property
+    def watched(self) -> int:
+        """`num_probes`, under the name by which the planner reads it."""
+        return self.num_probes
 
 
 class Arrangement:

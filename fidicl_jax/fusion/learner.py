@@ -1,9 +1,8 @@
-"""The interface of anything that learns from shots, and the fusion methods behind it."""
+"""Scores queries by a fusion method: it caches the shots, and runs the queries through them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
-from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float
@@ -18,18 +17,6 @@ from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.method_file import METHOD_FILE
 
 Scores = Float[np.ndarray, " choices"]
-
-
-class Scorer(Protocol):
-    def __call__(self, queries: Iterable[Example], /) -> Iterator[Scores]:
-        """Scores each query's choices, in order, reading only a bounded way ahead."""
-
-
-class Learner(Protocol):
-    def __call__(self, supports: Sequence[Example], /) -> Scorer:
-        """Does all the work that depends on the shots alone."""
-
-
 Window = tuple[list[Pass], Encoded]
 
 
@@ -41,7 +28,7 @@ class HeldQueries(list[Example]):
 
 @dataclass(frozen=True)
 class Fusion:
-    """A fusion method as a `Learner`."""
+    """A fusion method on an engine. Called with shots, it encodes them and returns a scorer."""
 
     engine: Engine
     method: Method
@@ -63,7 +50,7 @@ class Fusion:
         held.windows, room = [], engine.planner.device_bytes // 8
         alone = Arrangement(replace(self.method, pass_per_shot=False), self.layout, [])
         for passes in _windows(engine, alone, queries, memories=1):
-            encoded = engine.encode([one.segments for one in passes])
+            encoded = engine.encode([pass_.segments for pass_ in passes])
             held.windows.append((passes, encoded))
             if (room := room - encoded.states.nbytes) < 0:
                 break
@@ -71,12 +58,12 @@ class Fusion:
 
 
 def own_params(checkpoint: Checkpoint, method: Method) -> dict[str, np.ndarray]:
-    """As the checkpoint has them if it was trained for `method`, and otherwise as they start."""
+    """Returns the method's parameters: the checkpoint's if trained for it, or else initial ones."""
     initial = method.initial(checkpoint.model.config.d_model)
     if checkpoint.record.fusion != method.name:
         return initial
     saved = dict(checkpoint.method_params)
-    shapes = [{name: np.shape(one) for name, one in params.items()} for params in (saved, initial)]
+    shapes = [{name: np.shape(p) for name, p in params.items()} for params in (saved, initial)]
     if shapes[0] != shapes[1]:
         raise InputError(
             f"{method.name} has the parameters {shapes[1]}, but {checkpoint.name} holds "
@@ -88,12 +75,14 @@ def own_params(checkpoint: Checkpoint, method: Method) -> dict[str, np.ndarray]:
 def _windows(
     engine: Engine, arrangement: Arrangement, queries: Iterable[Example], memories: int
 ) -> Iterator[list[Pass]]:
-    passes = (one for query in queries for one in arrangement.passes(query, query.choices))
+    passes = (p for query in queries for p in arrangement.passes(query, query.choices))
     return engine.planner.windows(passes, memories)
 
 
 @dataclass(frozen=True)
 class FusionScorer:
+    """Scores each query's choices against one set of shots, whose caches are `memories`."""
+
     fusion: Fusion
     arrangement: Arrangement
     memories: Sequence[Memory | None]
@@ -101,7 +90,7 @@ class FusionScorer:
     def __call__(self, queries: Iterable[Example]) -> Iterator[Scores]:
         results = self._run(queries)
         while group := list(islice(results, len(self.arrangement.prefixes))):
-            log_probs = np.stack([one.log_probs for _, of_pass in group for one in of_pass])
+            log_probs = np.stack([out.log_probs for _, outcomes in group for out in outcomes])
             yield self.fusion.scoring.combine(log_probs, [len(y) for y in group[0][0].labels])
 
     def _run(self, queries: Iterable[Example]) -> Iterator[tuple[Pass, tuple[Outcome, ...]]]:
@@ -114,7 +103,7 @@ class FusionScorer:
             window: tuple[list[Pass], Encoded | None],
         ) -> Iterator[tuple[Pass, tuple[Outcome, ...]]]:
             passes, encoded = window
-            encoded = encoded or engine.encode([one.segments for one in passes])
+            encoded = encoded or engine.encode([pass_.segments for pass_ in passes])
             outcomes = [engine.decode(passes, encoded, memory) for memory in self.memories]
             return zip(passes, zip(*outcomes, strict=True), strict=True)
 

@@ -18,12 +18,14 @@ class Shots(NamedTuple):
 
 
 def params(embed: int) -> dict[str, np.ndarray]:
+    """Returns the starting values of the method's two parameters."""
     return {"log_sharpness": np.log(20.0), "log_penalty": np.log(0.5)}
 
 
 def shot_bias(
     params: Mapping[str, Array], shots: Shots, query: Float[Array, " embed"]
 ) -> Float[Array, " shots"]:
+    """Returns the log of each shot's share of the attention, for one query."""
     centre, variance = shots.states.mean(0), shots.states.var(0)
     # The floor keeps a feature on which a few shots happen to agree from drowning the rest.
     scale = jax.lax.rsqrt(variance + 0.01 * variance.mean() + 1e-8)

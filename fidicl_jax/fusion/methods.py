@@ -34,13 +34,14 @@ class Method:
     params: NewParams | None = None
 
     def initial(self, embed: int) -> dict[str, np.ndarray]:
+        """Returns the starting values of its own parameters, for a model of this width."""
         given = self.params(embed) if self.params else {}
         return {name: np.asarray(value, np.float32) for name, value in given.items()}
 
-    def lift(
+    def shot_bias_fn(
         self, params: Mapping[str, Array], shots: Shots, query: Float[Array, " embed"]
     ) -> Float[Array, " shots"]:
-        """`shot_bias`, checked: an index past the end of a wrong shape would raise nothing."""
+        """Calls `shot_bias` and checks its shape, since JAX raises nothing on a bad index."""
         assert self.shot_bias
         bias = self.shot_bias(params, shots, query)
         if np.shape(bias) != shots.states.shape[:1]:
@@ -51,7 +52,28 @@ class Method:
         return bias
 
 
-METHODS: dict[str, Method] = {}
+METHODS = {
+    method.name: method
+    for method in (
+        Method("zero-shot", "ignored"),
+        Method("concat", "joined"),
+        Method("fid", "cached"),
+        Method("ensemble", "joined", pass_per_shot=True),
+        Method("fid-pairwise", "paired"),
+        Method("fid-ensemble", "cached", pass_per_shot=True),
+        Method("fid-matched", "cached", shot_bias=matched.shot_bias, params=matched.params),
+    )
+}
+ZERO_SHOT = METHODS["zero-shot"]
+_BUILT_IN = dict(METHODS)
+
+
+def check_new_name(name: str) -> None:
+    """Raises an `InputError` unless a user's method or learner may have this name."""
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
+        raise InputError(f"a method's name has only a-z, digits and hyphens, unlike {quote(name)}")
+    if name in (*_BUILT_IN, *OTHER_NAMES):
+        raise InputError(f"there is already a method named {name}, which is built in")
 
 
 def add_method(
@@ -64,7 +86,10 @@ def add_method(
 ) -> None:
     """Registers a fusion method for training, evaluation and prediction.
 
+    A method or learner of yours with the same name is replaced.
+
     Args:
+        name: what `--fusion` and `fusion=` will call it: a-z, digits and hyphens.
         shots: what the encoder reads. "cached": each shot alone and the query alone. "joined":
             the pass's shots and the query as one sequence. "paired": each shot with the query.
             "ignored": the query alone.
@@ -73,11 +98,11 @@ def add_method(
             attention logits on each shot. `query` and `shots.states` are mean encoder states, and
             `shots.same_target[i, j]` says whether two shots have the same target.
         params: from the model's width to the starting values of the method's own parameters.
+
+    Raises:
+        InputError: the name is malformed or built in, or the arguments do not go together.
     """
-    if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
-        raise InputError(f"a method's name has only a-z, digits and hyphens, unlike {quote(name)}")
-    if name in (*METHODS, *OTHER_NAMES):
-        raise InputError(f"there is already a method named {name}")
+    check_new_name(name)
     if shots not in get_args(Encoding):
         raise unknown("way to encode shots", str(shots), get_args(Encoding))
     if shot_bias and (shots != "cached" or pass_per_shot):
@@ -87,25 +112,15 @@ def add_method(
     METHODS[name] = Method(name, shots, pass_per_shot, shot_bias, params)
 
 
-add_method("zero-shot", shots="ignored")
-add_method("concat", shots="joined")
-add_method("fid")
-add_method("ensemble", shots="joined", pass_per_shot=True)
-add_method("fid-pairwise", shots="paired")
-add_method("fid-ensemble", pass_per_shot=True)
-add_method("fid-matched", shot_bias=matched.shot_bias, params=matched.params)
-ZERO_SHOT = METHODS["zero-shot"]
-_BUILT_IN = tuple(METHODS.values())
-
-
 def identity_of(method: Method) -> str:
-    """A hash of a user's method, with its code and the values that it reads. Empty if built in."""
-    if method in _BUILT_IN:
+    """Returns a hash of a user's method and the values that it reads, or "" if it is built in."""
+    if method in _BUILT_IN.values():
         return ""
     return code_hash(method.shots, method.pass_per_shot, method.shot_bias, method.params)
 
 
 def get_method(name: str) -> Method:
+    """Returns the registered method, or raises an `InputError` with the nearest names."""
     if name not in METHODS:
         raise unknown("fusion method", name, METHODS)
     return METHODS[name]
@@ -113,6 +128,8 @@ def get_method(name: str) -> Method:
 
 @dataclass(frozen=True)
 class Scoring:
+    """How the log-probabilities of a choice, one from each pass, become its score."""
+
     ensemble_rule: str = "mean-log-prob"
     length_normalize: bool = False
 

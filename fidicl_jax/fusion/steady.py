@@ -14,9 +14,11 @@ from fidicl_jax.fusion.planner import FewShapesPlanner, Planner
 
 @dataclass(frozen=True, kw_only=True)
 class SteadyPlanner(FewShapesPlanner):
+    """Pads every batch to one of the listed encoder lengths, query widths and trie sizes."""
+
     lengths: Sequence[int]
     widths: Sequence[int]
-    nodes: Mapping[int, int]  # by a pass's `watched`
+    nodes: Mapping[int, int]  # by a pass's `num_probes`
 
     def pool_tokens(self, packed: int) -> int:
         # Rows are over half full, but for those of the last batch.
@@ -45,39 +47,42 @@ class SteadyPlanner(FewShapesPlanner):
     def _width(self, widest: int) -> int:
         return min(width for width in self.widths if width >= widest)
 
-    def _node_counts(self, sizes: Collection[int], watched: int) -> dict[int, int]:
-        return dict.fromkeys(sizes, max(self.nodes[watched], *sizes))
+    def _node_counts(self, sizes: Collection[int], num_probes: int) -> dict[int, int]:
+        return dict.fromkeys(sizes, max(self.nodes[num_probes], *sizes))
 
 
 def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | None]) -> None:
     """Compiles all that `engine` needs for passes no longer than these, and keeps it to that."""
     old = engine.planner
     sizes = {0 if memory is None else len(memory.shot): memory for memory in memories}
-    by_kind = {one.watched: one for one in longest}
+    by_kind = {pass_.num_probes: pass_ for pass_ in longest}
     # Choices that share no prefix make the largest trie, short of the size at which it is split.
     nodes = {
-        watched: min(
-            1 + sum(len(label) - 1 for label in one.labels),
-            max(Planner.max_nodes(old, min(sizes)), *map(len, one.labels)),
+        num_probes: min(
+            1 + sum(len(label) - 1 for label in pass_.labels),
+            max(Planner.max_nodes(old, min(sizes)), *map(len, pass_.labels)),
         )
-        for watched, one in by_kind.items()
+        for num_probes, pass_ in by_kind.items()
     }
     engine.planner = planner = SteadyPlanner(
         **{field.name: getattr(old, field.name) for field in fields(Planner)},
-        lengths=_ladder(64, 2, max(len(segment) for one in longest for segment in one.segments)),
-        widths=_ladder(128, 4, max(sum(map(len, one.segments)) for one in longest)),
+        lengths=_ladder(
+            64, 2, max(len(segment) for pass_ in longest for segment in pass_.segments)
+        ),
+        widths=_ladder(128, 4, max(sum(map(len, pass_.segments)) for pass_ in longest)),
         nodes=nodes,
     )
     for length in planner.lengths:
         for count in planner.row_counts(length):
             pool = engine.encode([[np.ones(length, np.int32)]] * count).states
-    for width, one, (size, memory) in product(planner.widths, by_kind.values(), sizes.items()):
-        few = one._replace(labels=one.labels[-max(1, one.watched) :], span=(0, 0))
-        for count in planner.query_counts(width, nodes[one.watched], size):
+    for width, pass_, (size, memory) in product(planner.widths, by_kind.values(), sizes.items()):
+        few = pass_._replace(labels=pass_.labels[-max(1, pass_.num_probes) :], span=(0, 0))
+        for count in planner.query_counts(width, nodes[pass_.num_probes], size):
             engine.decode([few] * count, Encoded(pool, [np.arange(width)] * count), memory)
 
 
 def _ladder(size: int, factor: int, most: int) -> list[int]:
+    """Returns sizes that grow by `factor`, up to `most` rounded up to a multiple of 64."""
     steps, top = [], -(-most // 64) * 64
     while size * 1.25 < top:
         steps.append(size)

@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, warn
-from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
@@ -47,7 +46,9 @@ class _Fitted(NamedTuple):
     def adjustable(self) -> set[str]:
         """The arguments that need no new fit. Only a fusion method learns nothing from scores."""
         names = {"threshold", "priors", "dtype", "ensemble_rule"}
-        return names | {"length_normalize"} if self.predictor.settings.fusion in METHODS else names
+        return (
+            names | {"length_normalize"} if not self.predictor.learner.learns_from_scores else names
+        )
 
     @property
     def spellings(self) -> dict[str, str]:
@@ -144,7 +145,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             names = [*map(as_text, named)]
             task = old.predictor.task.extended([*shots.values()], _SOURCE, names, [*shots])
             # The priors and descriptions may name the new classes.
-            predictor = old.predictor.deciding(settings.threshold, None)
+            predictor = old.predictor.with_decision_rule(settings.threshold, None)
             predictor = predictor.extended(task, self._descriptions(), settings.priors)
             used = {name: params[name] for name in ("threshold", "priors")}
             if set(params["descriptions"] or ()) >= set(old.params["descriptions"] or ()):
@@ -228,8 +229,6 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         elif os.path.isdir(str(self.model)):  # noqa: PTH112
             state["folder"] = _absolute(self.model)
         if fitted:
-            if fitted.predictor.learnt.tuned:  # which is read from the device
-                runtime.check_not_forked()
             state["saved"] = storage.to_bytes(fitted.predictor, fitted.values)
             state["fitted_with"] = {n: fitted.params[n] for n in fitted.differing(self._params())}
         return state
@@ -379,7 +378,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         asked = replace(self._settings(check=False), fusion=old.settings.fusion)
         asked = replace(asked, layout=old.settings.layout, tuning=old.settings.tuning)
         asked.check()
-        predictor = old.deciding(asked.threshold, asked.priors)
+        predictor = old.with_decision_rule(asked.threshold, asked.priors)
         if changed - {"threshold", "priors"}:
             checkpoint = old.checkpoint
             if "dtype" in changed:
@@ -392,7 +391,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 for name in changed & {"ensemble_rule", "length_normalize"}
             }
             settings = replace(predictor.settings, **scoring)
-            predictor = Predictor(checkpoint, old.task, old.prompt, settings, predictor.learnt)
+            predictor = Predictor(
+                checkpoint, old.task, old.prompt, settings, predictor.fitted.state()
+            )
         self._adopt(predictor, fitted.values, fitted.params | {n: params[n] for n in changed})
 
     def _checkpoint(self, model: str | Path, dtype: str) -> Checkpoint:

@@ -10,6 +10,8 @@ from fidicl_jax.fusion.learner import Scores
 
 
 class Prediction(NamedTuple):
+    """A row's scores, one for each of `choices`, and the rule that turns them into labels."""
+
     choices: tuple[str, ...]
     scores: Scores
     multi_label: bool = False
@@ -19,16 +21,17 @@ class Prediction(NamedTuple):
 
     @property
     def probabilities(self) -> Scores:
+        """One for each choice. They sum to one, unless a row may have several labels."""
         return np.exp(self.scores) if self.multi_label else softmax(self.scores)
 
     @property
     def ranked(self) -> list[int]:
-        """The likeliest first. A tie goes to the earliest choice."""
+        """The choices' indices, the likeliest first. A tie goes to the earliest choice."""
         return np.argsort(-self.probabilities, kind="stable").tolist()
 
     @property
     def labels(self) -> list[str]:
-        """Those that reach the threshold. Unless a row may have several, the best or none."""
+        """The choices that reach the threshold: at most one, unless a row may have several."""
         if self.fits_no_class:
             return []
         default, ranked = (0.5, self.ranked) if self.multi_label else (0, self.ranked[:1])

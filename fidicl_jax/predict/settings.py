@@ -11,37 +11,19 @@ import numpy as np
 from jaxtyping import Float
 
 from fidicl_jax.errors import InputError, quote, unknown, warn
-from fidicl_jax.fusion.methods import AUTO, METHODS, OTHER_NAMES, READOUT, ZERO_SHOT
+from fidicl_jax.fusion.methods import AUTO, READOUT, ZERO_SHOT
 from fidicl_jax.io.paths import is_remote
+from fidicl_jax.learners import registry
+from fidicl_jax.learners.base import Learner
+from fidicl_jax.learners.tuning import BASELINES, tuning_for
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
 from fidicl_jax.predict.task import Task
-from fidicl_jax.training.tuning import BASELINES, tuning_for
 
 log = logging.getLogger(__name__)
 
 UNIFORM = "uniform"
-
-
-def own_method(checkpoint: Checkpoint) -> str:
-    """The one that it was trained for, which must be registered."""
-    name = checkpoint.record.fusion
-    if name not in METHODS:
-        raise InputError(
-            f"{checkpoint.name} was trained for the method {quote(name)}, which is not built in; "
-            "import the module that adds it, as with --module"
-        )
-    return name
-
-
-def layout_note(checkpoint: Checkpoint, asked: str | None) -> str:
-    """Ends a message that a checkpoint knows no fusion, as the paper's do once they are renamed."""
-    layout = asked or checkpoint.record.layout
-    advice = "" if layout == "paper" else " and give --layout paper"
-    return (
-        f"It is read in the {layout} layout; if it is one of the paper's checkpoints, "
-        f"name its method with --fusion{advice}"
-    )
+_UNSHARED = "the readout needs shots that share their choices"
 
 
 def _within(value: Any, most: float) -> bool:
@@ -50,7 +32,7 @@ def _within(value: Any, most: float) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None stands for the checkpoint's own setting."""
+    """How to learn and decide. None stands for the checkpoint's own setting."""
 
     fusion: str = "auto"
     layout: str | None = None
@@ -61,8 +43,9 @@ class Settings:
     threshold: float | None = None
 
     def check(self) -> None:
+        """Raises an `InputError` for a bad setting. It needs no model."""
+        registry.check_name(str(self.fusion))
         for kind, name, known in (
-            ("fusion method", str(self.fusion), [*OTHER_NAMES, *METHODS]),
             ("layout", self.layout, LAYOUTS),
             ("ensemble rule", self.ensemble_rule, ENSEMBLE_RULES),
         ):
@@ -82,6 +65,7 @@ class Settings:
             raise InputError(f"priors are {UNIFORM}, or each class's name with its share")
 
     def log_priors(self, task: Task) -> Float[np.ndarray, " classes"] | None:
+        """Returns the log of each class's given share, or None if no priors were given."""
         if self.priors is None:
             return None
         if task.multi_label or self.fusion not in (AUTO, READOUT):
@@ -95,7 +79,7 @@ class Settings:
 
     def resolve(self, checkpoint: Checkpoint, task: Task) -> "Settings":
         """Fills in every setting, and says which method it is and why."""
-        fusion, why = self._method(checkpoint, task)
+        fusion, why = self._choose_learner(checkpoint, task)
         log.info("Using %s: %s.", "the readout" if fusion == READOUT else fusion, why)
         record = checkpoint.record
         if self.layout and record.fusion and self.layout != record.layout:
@@ -111,40 +95,42 @@ class Settings:
             length_normalize=record.length_normalize if normalize is None else normalize,
         )
 
-    def _method(self, checkpoint: Checkpoint, task: Task) -> tuple[str, str]:
-        name, own = checkpoint.name, checkpoint.record.fusion
-        note = layout_note(checkpoint, self.layout)
-        # Only the readout can do what these ask for.
-        needed = task.multi_label or self.priors is not None
-        if (needed or self.fusion not in (AUTO, ZERO_SHOT.name)) and not task.shots:
-            what = "the readout" if needed else self.fusion
-            raise InputError(f"{what} needs shots; give some, or use zero-shot")
-        if task.multi_label and self.fusion not in (AUTO, READOUT):
-            raise InputError(f"{self.fusion} gives one label a row; for several, use the readout")
+    def make_learner(self, checkpoint: Checkpoint) -> Learner:
+        """Makes the learner that these settings name. They must have been resolved."""
+        normalize = bool(self.length_normalize)
+        record = replace(
+            checkpoint.record,
+            layout=str(self.layout),
+            ensemble_rule=str(self.ensemble_rule),
+            length_normalize=normalize,
+        )
+        tuning = None
         if self.fusion in BASELINES:
-            return self.fusion, "it was asked for"
-        if self.fusion == READOUT or (needed and self.fusion == AUTO):
-            if not task.shots_share_classes:
-                raise InputError("the readout needs shots that share their choices")
-            alone = "no other method takes priors, or several labels a row"
-            return READOUT, "it was asked for" if self.fusion == READOUT else alone
-        if self.fusion != AUTO:
-            if own is not None and own != self.fusion:
-                warn(f"{name} was trained for {own}, not {self.fusion}")
-            elif own is None and self.fusion != ZERO_SHOT.name:
-                warn(
-                    f"{name} was not trained for {self.fusion}, as far as its files say, so "
-                    f"that may score below zero-shot or auto. {note}"
-                )
-            return self.fusion, "it was asked for"
-        if not task.shots:
-            return ZERO_SHOT.name, "there are no shots"
-        if own is not None:
-            return own_method(checkpoint), f"{name} was trained for it"
-        harmed = f"{name} was not trained for fusion, which would harm it"
+            tuning = tuning_for(self.fusion, {**(self.tuning or {}), "length_normalize": normalize})
+        return registry.make_learner(self.fusion, replace(checkpoint, record=record), tuning=tuning)
+
+    def _choose_learner(self, checkpoint: Checkpoint, task: Task) -> tuple[str, str]:
+        """Returns the name of a learner that suits the task, and the reason for it."""
+        name, reason = self.fusion, "it was asked for"
+        needs_readout = task.multi_label or self.priors is not None
+        if (needs_readout or name not in (AUTO, ZERO_SHOT.name)) and not task.shots:
+            what = "the readout" if needs_readout else name
+            raise InputError(f"{what} needs shots; give some, or use zero-shot")
+        if task.multi_label and name not in (AUTO, READOUT):
+            raise InputError(f"{name} gives one label a row; for several, use the readout")
+        if name == AUTO and needs_readout:
+            name, reason = READOUT, "no other method takes priors, or several labels a row"
+        if name == READOUT and not task.shots_share_classes:
+            raise InputError(_UNSHARED)
+        if name != AUTO:
+            registry.warn_if_untrained(name, checkpoint, self.layout)
+            return name, reason
+        name, reason = registry.resolve_auto(checkpoint, has_shots=bool(task.shots))
+        if name != READOUT:
+            return name, reason
+        if not task.shots_share_classes:
+            name, reason = ZERO_SHOT.name, f"{reason}, and {_UNSHARED}"
         # A name on the Hub says what a model is, but a folder may have been renamed.
-        doubt = f". {note}" if Path(name).is_absolute() or is_remote(name) else ""
-        if task.shots_share_classes:
-            return READOUT, harmed + doubt
-        unshared = "the readout needs shots that share their choices"
-        return ZERO_SHOT.name, f"{harmed}, and {unshared}{doubt}"
+        if Path(checkpoint.name).is_absolute() or is_remote(checkpoint.name):
+            reason += f". {registry.layout_note(checkpoint, self.layout)}"
+        return name, reason

@@ -12,36 +12,36 @@ from safetensors.numpy import load, save
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
-from fidicl_jax.model import sharding
+from fidicl_jax.learners.base import State
 from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.predict.predictor import Learnt, Predictor
+from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.readout.fit import Evidence, Fit
-from fidicl_jax.predict.readout.linear import Linear
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import Item, Task
 
 FORMAT = "fidicl-classifier"
 FORMAT_VERSION = 2
-# Each part of `Learnt`, whose arrays are named `part/array`.
-_PARTS: dict[str, Any] = {"evidence": Evidence, "fit": Fit, "linear": Linear, "tuned": dict}
 
 
 class Saved(NamedTuple):
+    """The contents of a classifier's file. Reading it needs no model."""
+
     model: str
     fingerprint: str
     task: Task
     prompt: Prompt
     settings: Settings
-    learnt: Learnt
+    state: State  # the learner's own arrays
     class_values: list[Any]  # the classes as Python gave them, which may be numbers
 
     def restore(self, checkpoint: Checkpoint) -> Predictor:
+        """Rebuilds the predictor. `checkpoint` must have the weights that it was fitted with."""
         check_same_model(checkpoint, self.fingerprint, self.model)
-        return Predictor(checkpoint, self.task, self.prompt, self.settings, self.learnt)
+        return Predictor(checkpoint, self.task, self.prompt, self.settings, self.state)
 
 
 def check_same_model(checkpoint: Checkpoint, fingerprint: str, name: str) -> None:
+    """Raises an `InputError` unless `checkpoint` has the fingerprint of the model `name`."""
     if checkpoint.fingerprint != fingerprint:
         raise InputError(
             f"{checkpoint.name} is not the model that this classifier was fitted with "
@@ -50,6 +50,7 @@ def check_same_model(checkpoint: Checkpoint, fingerprint: str, name: str) -> Non
 
 
 def classifier_file(path: Path) -> Path:
+    """Returns the classifier's file, given either that or its folder."""
     with reaching(path):
         return path / "classifier.safetensors" if path.is_dir() else path
 
@@ -57,6 +58,7 @@ def classifier_file(path: Path) -> Path:
 def save_classifier(
     path: Path, predictor: Predictor, class_values: list[Any] | None = None
 ) -> None:
+    """Writes the file atomically. `class_values` are the classes as Python gave them."""
     try:
         with replacing(classifier_file(path)) as temporary:
             temporary.write_bytes(to_bytes(predictor, class_values))
@@ -65,6 +67,7 @@ def save_classifier(
 
 
 def read_classifier(path: Path) -> Saved:
+    """Reads a classifier's file, or raises an `InputError` that says what is wrong with it."""
     file = classifier_file(path)
     with reaching(path):
         # In a bucket `is_file` alone would pass off a refusal as an absence.
@@ -75,7 +78,7 @@ def read_classifier(path: Path) -> Saved:
 
 
 def describe(predictor: Predictor, class_values: list[Any] | None = None) -> bytes:
-    """As JSON, all that the classifier was made from."""
+    """Returns, as JSON, all that the classifier was made from."""
     task = predictor.task
     description = {
         "format": FORMAT,
@@ -95,34 +98,25 @@ def describe(predictor: Predictor, class_values: list[Any] | None = None) -> byt
 
 
 def to_bytes(predictor: Predictor, class_values: list[Any] | None) -> bytes:
+    """Returns the contents of the classifier's file."""
     # As a tensor, since safetensors limits the size of its own metadata.
     arrays = {"json": np.frombuffer(describe(predictor, class_values), np.uint8)}
-    learnt = predictor.learnt
-    parts = {
-        "evidence": learnt.evidence and learnt.evidence._asdict(),
-        "fit": learnt.fit and vars(learnt.fit),
-        "linear": learnt.linear and learnt.linear._asdict(),
-        "tuned": {name: sharding.download(one) for name, one in (learnt.tuned or {}).items()},
-    }
-    for part, own in parts.items():
-        arrays |= {f"{part}/{name}": np.ascontiguousarray(one) for name, one in (own or {}).items()}
+    for name, array in predictor.fitted.state().items():
+        arrays[name] = np.ascontiguousarray(array)
     return save(arrays)
 
 
 def from_bytes(data: bytes, path: str) -> Saved:
+    """Parses a file of any released format. `path` names it in messages."""
     try:
         arrays = load(data)
         saved = json.loads(arrays.pop("json").tobytes())
         if saved["format"] != FORMAT:
             raise KeyError("format")
-        if saved["format_version"] == 1 and arrays:
-            arrays = {f"linear/{name}": arrays[name] for name in Linear._fields}
+        if saved["format_version"] == 1:
+            arrays = {f"linear/{name}": array for name, array in arrays.items()}
         if saved["format_version"] <= FORMAT_VERSION:
             shots = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
-            parts: dict[str, dict[str, np.ndarray]] = {}
-            for name, array in arrays.items():
-                part, _, within = name.partition("/")
-                parts.setdefault(part, {})[within] = array
             several = saved.get("multi_label", False)
             return Saved(
                 saved["model"],
@@ -130,7 +124,7 @@ def from_bytes(data: bytes, path: str) -> Saved:
                 Task(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
                 Prompt(**saved["prompt"]),
                 Settings(**saved["settings"]),
-                Learnt(**{part: _PARTS[part](**own) for part, own in parts.items()}),
+                arrays,
                 saved["class_values"],
             )
     except (SafetensorError, KeyError, TypeError, ValueError):

@@ -49,7 +49,7 @@ def cross_entropy(
 
     def loss(params: Params, batch: Batch, key: Array, _: Array) -> Array:
         model = skeleton.model(skeleton.cast(params, dtype))
-        lift = partial(skeleton.method.lift, own_of(params))
+        lift = partial(skeleton.method.shot_bias_fn, own_of(params))
         return batch_loss(model, batch, key, remat=remat(batch.rows.ids.size), lift=lift, **options)
 
     return loss

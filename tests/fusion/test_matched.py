@@ -71,7 +71,7 @@ def test_training_agrees_with_the_cache_on_any_mesh(checkpoint):
         for mesh in (None, sharding.make_mesh(fsdp=2))
     )
     (batch,) = single.batcher(episodes).batches
-    lift = jax.tree_util.Partial(method.lift, params)
+    lift = jax.tree_util.Partial(method.shot_bias_fn, params)
     log_probs = jax.jit(batch_log_probs)(checkpoint.model, batch, lift=lift)
     layout = settings.limited(Layout.named("paper", checkpoint.tokenizer))
     fusion = Fusion(Engine(checkpoint.model, single.mesh), method, layout)

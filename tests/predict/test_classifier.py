@@ -199,7 +199,7 @@ def test_the_decoder_scores_a_shortlist(tiny_folder, monkeypatch):
     names, decode = [], Engine.decode
 
     def counting(engine, passes, *rest):
-        names.extend(len(one.labels) - one.watched for one in passes)
+        names.extend(len(one.labels) - one.num_probes for one in passes)
         return decode(engine, passes, *rest)
 
     monkeypatch.setattr(Engine, "decode", counting)

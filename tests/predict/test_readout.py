@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from fidicl_jax.learners.readout.check import self_check
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
-from fidicl_jax.fusion import ridge
-from fidicl_jax.predict.readout.check import self_check
-from fidicl_jax.predict.readout.fit import Evidence, Votes, fit
+from fidicl_jax.learners.readout import ridge
+from fidicl_jax.learners.readout.fit import Evidence, Votes, fit
 
 
 @pytest.mark.parametrize("width", [3, 40])

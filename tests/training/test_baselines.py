@@ -12,15 +12,16 @@ from fidicl_jax import FewShotClassifier, InputError
 from fidicl_jax.cli import gin_files, run_setup
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.store import Manifest, Store
-from fidicl_jax.evaluation.evaluate import evaluate, make_learners
+from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.results import ResultFolder
 from fidicl_jax.fusion.loss import batch_log_probs
+from fidicl_jax.learners import t_few
+from fidicl_jax.learners.finetuning import FineTuner
+from fidicl_jax.learners.registry import make_learners
+from fidicl_jax.learners.tuning import BASELINES, FineTune, TFew
 from fidicl_jax.model import sharding, weights
-from fidicl_jax.training import t_few
-from fidicl_jax.training.finetuning import FineTuner
+from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.training.params import Skeleton, params_of
-from fidicl_jax.training.tuning import BASELINES, FineTune, TFew
 from tests import stores
 from tests.fusion.cases import engine_for
 from tests.oracle import EOS, Oracle
@@ -128,7 +129,7 @@ def test_an_evaluation_compiles_once_and_resumes_by_row(checkpoint, tmp_path, mo
 
     def run(seeds, learners=learners):
         protocol = Protocol(tasks=["set"], shots=[4], seeds=seeds)
-        evaluate(checkpoint, learners, store, protocol, tmp_path / "out")
+        evaluate_learners(checkpoint, learners, store, protocol, tmp_path / "out")
         return ResultFolder(tmp_path / "out")
 
     run([0])
@@ -136,7 +137,7 @@ def test_an_evaluation_compiles_once_and_resumes_by_row(checkpoint, tmp_path, mo
     folder = run([0, 1])
     assert wordings == [1, 2, 1] * 2 and len(list(folder.results())) == 8
     assert [one.step._compiled_accumulate._cache_size() for one in learners.values()] == [1, 1]
-    assert "t-few ran with steps=2, unlike the paper's." in folder.read_run().notes
+    assert "t-few ran with steps=2, unlike the paper's." in folder.read_record().notes
     with pytest.raises(InputError, match="t-few was steps=2, and is as in the paper"):
         run([0], make_learners(checkpoint, ["t-few"], mesh))
 

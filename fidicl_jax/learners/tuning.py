@@ -33,6 +33,7 @@ class FineTune(Checked):
     length_normalize: bool = True
     seed: Seed = 42
     # Fixed for a kind of fine-tuning:
+    name: ClassVar[str] = FINETUNE
     max_input: ClassVar[int] = 255
     max_target: ClassVar[int] = 256
     smoothing: ClassVar[float] = 0.0
@@ -64,6 +65,7 @@ class TFew(FineTune):
     schedule: str = "linear"
     warmup: Share = 0.06
     clip_norm: Positive | None = 1.0
+    name: ClassVar[str] = T_FEW
 
 
 BASELINES: dict[str, type[FineTune]] = {FINETUNE: FineTune, T_FEW: TFew}

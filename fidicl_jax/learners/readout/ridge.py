@@ -19,14 +19,14 @@ class Ridge(NamedTuple):
     def held_out(
         self, targets: Float[np.ndarray, "shots outputs"]
     ) -> Float[np.ndarray, "shots outputs"]:
-        """Each shot's prediction by the others."""
+        """Returns each shot's prediction from the other shots."""
         return targets - self.inverse @ targets / np.diag(self.inverse)[:, None]
 
 
 def solve(gram: Float[np.ndarray, "shots shots"], penalties: Float[np.ndarray, " shots"]) -> Ridge:
-    """The intercept is free: without one, centred features give the held-out answer away.
+    """Solves the regression. A shot with twice the penalty has half the weight in the fit.
 
-    A shot with twice the penalty has half the weight in the fit.
+    The intercept is free: without one, centred features give the held-out answer away.
     """
     inverse = scipy.linalg.inv(gram + np.diag(penalties), overwrite_a=True)
     sums = inverse.sum(0)

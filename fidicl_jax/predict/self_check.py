@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from scipy.special import expit, softmax
 
 from fidicl_jax.errors import quote
-from fidicl_jax.predict.readout.fit import Fit
+from fidicl_jax.learners.base import LeaveOneOut
 
 _Z = 1.96
 _INDEPENDENT = 0.5  # the shots predict each other, so their outcomes vary like fewer trials
@@ -39,7 +39,7 @@ class SelfCheck:
     suspects: list[Suspect]
 
     def lines(self, places: Mapping[int, str]) -> Iterator[str]:
-        """`places` says where the shot of each number is."""
+        """Yields the report's sentences. `places` says where the shot of each number is."""
         low, high = self.interval
         yield (
             f"Self-check: {self.accuracy:.0%} of {self.shots:,} shots are right when left out "
@@ -63,21 +63,24 @@ class SelfCheck:
 
 
 def self_check(
-    fit: Fit,
+    held_out: LeaveOneOut,
     labels: Bool[np.ndarray, "shots classes"],
     classes: Sequence[str],
     *,
     multi_label: bool,
     numbers: Sequence[int] = (),
 ) -> SelfCheck | None:
-    """None if no shot can be predicted from others. Shots are numbered from 1, or by `numbers`."""
+    """Summarises the leave-one-out predictions, or returns None if no shot could be checked.
+
+    Shots are numbered from 1, or by `numbers`.
+    """
     numbers = numbers or range(1, len(labels) + 1)
-    rows = np.flatnonzero(fit.checked)
+    rows = np.flatnonzero(held_out.checked)
     if not len(rows):
         return None
-    gold, logits = labels[rows], fit.held_out[rows]
-    odds = expit(logits) if multi_label else softmax(logits, 1)
-    picked = odds >= 0.5 if multi_label else np.eye(len(classes), dtype=bool)[odds.argmax(1)]
+    gold, logits = labels[rows], held_out.logits[rows]
+    probs = expit(logits) if multi_label else softmax(logits, 1)
+    picked = probs >= 0.5 if multi_label else np.eye(len(classes), dtype=bool)[probs.argmax(1)]
     right, hits, counts = (picked == gold).all(1), (picked & gold).sum(0), gold.sum(0)
     with np.errstate(invalid="ignore"):
         precision, recall = hits / picked.sum(0), hits / counts
@@ -86,7 +89,7 @@ def self_check(
     def named(row: Bool[np.ndarray, " classes"]) -> str:
         return ", ".join(classes[index] for index in np.flatnonzero(row).tolist())
 
-    doubt = np.where(gold, (1 - odds) * multi_label, odds).max(1)
+    doubt = np.where(gold, (1 - probs) * multi_label, probs).max(1)
     return SelfCheck(
         len(rows),
         float(right.mean()),
@@ -114,7 +117,7 @@ def _near_chance(
     *,
     multi_label: bool,
 ) -> bool:
-    """By the mean recall, which always naming the commonest class cannot raise."""
+    """Judges by the mean recall, which always naming the commonest class cannot raise."""
     chance = 1 / max(2, int(gold.any(0).sum()))
     if multi_label:  # where a label's absence is a class too
         gold, picked, chance = np.hstack([gold, ~gold]), np.hstack([picked, ~picked]), 0.5
@@ -128,9 +131,8 @@ def _near_chance(
 def _wilson(share: float, count: float) -> tuple[float, float]:
     pull = _Z**2 / count
     centre, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max(0.0, float((centre - half) / (1 + pull))), min(
-        1.0, float((centre + half) / (1 + pull))
-    )
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return max(0.0, float(low)), min(1.0, float(high))
 
 
 def _percent(share: float) -> str:

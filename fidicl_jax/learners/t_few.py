@@ -17,7 +17,7 @@ _UNLIKELIHOOD_FLOOR = 0.01  # in the authors' code, though not in their paper
 
 
 def vectors(skeleton: Skeleton) -> dict[str, tuple[tuple[str, str], tuple[int, int]]]:
-    """Each one's logical axes and shape. All start at one."""
+    """Returns the logical axes and the shape of each IA3 vector, by its name."""
     found = {}
     for name, leaf in skeleton.shapes.items():
         if axis := _SCALED_AXIS.get(name.rpartition("/")[2]):
@@ -27,7 +27,7 @@ def vectors(skeleton: Skeleton) -> dict[str, tuple[tuple[str, str], tuple[int, i
 
 
 def merged(params: Params) -> Params:
-    """A plain T5's parameters, with any vectors among `params` multiplied in."""
+    """Returns a plain T5's parameters, with any IA3 vectors among `params` multiplied in."""
     plain = {name: value for name, value in params.items() if not name.startswith(_PREFIX)}
     for name in plain:
         if (vector := params.get(_PREFIX + name)) is not None:
@@ -37,7 +37,7 @@ def merged(params: Params) -> Params:
 
 
 def losses(log_probs: Float[Array, " nodes"], batch: Batch) -> Float[Array, "3"]:
-    """Cross-entropy, unlikelihood, and the length-normalised loss over choices.
+    """Returns the cross-entropy, the unlikelihood, and the length-normalised loss over choices.
 
     The batch holds each example's choices one after another, the right one first.
     """

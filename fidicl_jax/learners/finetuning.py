@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,30 +21,44 @@ from fidicl_jax.fusion.loss import batch_log_probs
 from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring
 from fidicl_jax.fusion.packing import bucket, place
 from fidicl_jax.io import hosts, progress
+from fidicl_jax.learners import t_few
+from fidicl_jax.learners.base import Fitted, Learner, Scorer, State, SupportSet
+from fidicl_jax.learners.fusion import FittedFusion
+from fidicl_jax.learners.tuning import FineTune, TFew
 from fidicl_jax.model import runtime, sharding
+from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.training import objectives, optimizers, t_few
+from fidicl_jax.training import objectives, optimizers
 from fidicl_jax.training.cost import Room
 from fidicl_jax.training.params import Params, Skeleton, params_of
 from fidicl_jax.training.step import Step, device_bytes
-from fidicl_jax.training.tuning import FineTune, TFew
 
 _LOSS_GROUP = 4  # the reference sums the means of micro-batches of this size
 _MOST_WRONG = 15  # choices of one example in one update; the paper's tasks have three at most
+_STORED = "tuned/"  # begins the name of each trained parameter in a saved classifier
 
 
-class FineTuner:
-    """It holds one step, so all tasks, templates and seeds share each shape's program."""
+@dataclass(frozen=True)
+class FittedTuner(FittedFusion):
+    """Scores zero-shot with the fine-tuned model. Its state is the trained parameters."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        settings: FineTune,
-    ) -> None:
+    trained: Params
+
+    def state(self) -> State:
+        runtime.check_not_forked()  # since this reads from the device
+        return {_STORED + name: sharding.download(value) for name, value in self.trained.items()}
+
+
+class FineTuner(Learner):
+    """Fine-tunes a copy of the model on the shots: all its weights, or T-Few's vectors.
+
+    It holds one step, so all tasks, templates and seeds share each shape's program.
+    """
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: FineTune) -> None:
         runtime.check_dtype(engine.model.dtype_name, training=True)
         self.engine, self.settings = engine, settings
-        self.is_t_few = isinstance(settings, TFew)
+        self.is_t_few = self.pools_templates = isinstance(settings, TFew)
         self.layout = replace(
             Layout.named("t5", tokenizer),
             zero_shot_input=settings.max_input,
@@ -62,7 +77,7 @@ class FineTuner:
         self._gradient = jax.jit(jax.grad(lambda own, rest, batch: self._loss(rest | own, batch)))
         self.step = Step(
             objectives.from_loss(self._loss),
-            optimizers.descent(settings.optimizer, self._axes),
+            optimizers.make_optimizer(settings.optimizer, self._axes),
             {name: jax.ShapeDtypeStruct(s, jnp.float32) for name, s in self._shapes.items()},  # type: ignore[misc]
             self._weights if self.is_t_few else {},
             self._axes,
@@ -72,12 +87,33 @@ class FineTuner:
     def __call__(self, supports: Sequence[Example]) -> FusionScorer:
         return self.scorer(self.train([[shot] for shot in supports]))
 
+    def learn_pooled(self, shots: Sequence[Sequence[Example]]) -> Callable[[], Scorer]:
+        """The result holds only the trained parameters, which are far smaller than a scorer."""
+        return partial(self.scorer, self.train(shots))
+
+    def fit(self, supports: SupportSet, state: State) -> Fitted:
+        if state:
+            trained = self._upload({name.removeprefix(_STORED): state[name] for name in state})
+        else:
+            trained = self.train([[shot] for shot in supports.examples])
+        return FittedTuner(self.scorer(trained), trained)
+
+    def identity(self, checkpoint: Checkpoint) -> dict[str, str]:
+        return {self.settings.name: self._changes() or "as in the paper"}
+
+    def notes(self) -> list[str]:
+        changes = self._changes()
+        return [f"{self.settings.name} ran with {changes}, unlike the paper's."] if changes else []
+
     def train(self, shots: Sequence[Sequence[Example]]) -> Params:
-        """What has learnt. A shot has one or more wordings, and each draw takes one at random."""
+        """Fine-tunes on `shots`, and returns the trained parameters.
+
+        A shot has one or more wordings, and each draw takes one of them at random.
+        """
         return deque(self.updates(shots), maxlen=1)[0]
 
     def updates(self, shots: Sequence[Sequence[Example]]) -> Iterator[Params]:
-        """What has learnt so far, after each. The next one overwrites it."""
+        """Yields the trained parameters after each update. The next update overwrites them."""
         settings = self.settings
         state = self.step.start(self._weights | self.start())
         unread: deque[tuple[int, Array]] = deque()
@@ -93,29 +129,31 @@ class FineTuner:
             yield state.trainable
 
     def start(self) -> Params:
-        """Fresh float32 copies, since the step overwrites them."""
+        """Returns the parameters to train, as float32 copies, since the step overwrites them."""
         if self.is_t_few:
-            return self.place({name: np.ones(shape) for name, shape in self._shapes.items()})
-        return {name: jnp.array(one, jnp.float32, copy=True) for name, one in self._weights.items()}
+            return self._upload({name: np.ones(shape) for name, shape in self._shapes.items()})
+        return {name: jnp.array(w, jnp.float32, copy=True) for name, w in self._weights.items()}
 
-    def place(self, params: dict[str, np.ndarray]) -> Params:
+    def _upload(self, params: dict[str, np.ndarray]) -> Params:
         if {name: value.shape for name, value in params.items()} != self._shapes:
             raise InputError("the fine-tuned parameters are damaged, or are another model's")
         mesh = self.engine.mesh
         return {
-            name: sharding.upload(one.astype(np.float32), sharding.along(mesh, *self._axes[name]))
-            for name, one in params.items()
+            name: sharding.upload(p.astype(np.float32), sharding.along(mesh, *self._axes[name]))
+            for name, p in params.items()
         }
 
     def scorer(self, trained: Params) -> FusionScorer:
+        """Returns a zero-shot scorer of the model with the `trained` parameters in it."""
         plain = t_few.merged(self._weights | trained)
-        rounded = {name: one.astype(self._weights[name].dtype) for name, one in plain.items()}
+        rounded = {name: value.astype(self._weights[name].dtype) for name, value in plain.items()}
         model = Skeleton(self.engine.model.config).model(rounded)
-        engine = Engine(model, self.engine.mesh, self.engine.planner)
+        engine = Engine(model, self.engine.mesh, self.engine.planner, self.engine.attention)
         scoring = Scoring(length_normalize=self.settings.length_normalize)
         return Fusion(engine, ZERO_SHOT, self.layout, scoring)([])
 
     def batches(self, shots: Sequence[Sequence[Example]]) -> Iterator[Batch]:
+        """Yields each update's batch, going through the shots in a new order every epoch."""
         rng, size = np.random.default_rng(self.settings.seed), self.settings.batch
         longest = max(len(wording.input) + 1 for shot in shots for wording in shot)
         order: list[int] = []
@@ -127,19 +165,24 @@ class FineTuner:
             yield self._batch([_with_few_choices(shot, rng) for shot in drawn], longest)
 
     def gradient(self, trained: Params, example: Example) -> Params:
-        """Of the loss on one example's target."""
+        """Returns the gradient of the loss on one example's target."""
         batch = self.engine.split(
             self._batch([replace(example, choices=())], len(example.input) + 1)
         )
         return self._gradient(trained, self._weights, batch)
+
+    def _changes(self) -> str:
+        """Lists the settings that differ from the paper's."""
+        papers, ours = asdict(type(self.settings)()), asdict(self.settings)
+        return ", ".join(f"{name}={value}" for name, value in ours.items() if value != papers[name])
 
     def _batch(self, examples: Sequence[Example], longest: int) -> Batch:
         shards = sharding.batch_shards(self.engine.mesh)
         length = bucket(min(longest, self.settings.max_input + 1), 128)
         episodes = [Episode("", [], [example]) for example in examples]
         laid = lay_out(episodes, ZERO_SHOT, self.layout, _LOSS_GROUP, wrong=self.is_t_few)
-        _, rows = place([one.tokens for one in laid], length)
-        nodes = sum(one.nodes for one in laid)
+        _, rows = place([episode.tokens for episode in laid], length)
+        nodes = sum(episode.nodes for episode in laid)
         nodes = bucket(nodes, math.lcm(32, shards))
         return build_batch(laid, Shape(bucket(rows, shards), length, nodes, shards=shards))
 
@@ -161,6 +204,7 @@ class FineTuner:
 
 
 def _with_few_choices(shot: Example, rng: np.random.Generator) -> Example:
+    """Keeps a random sample of the wrong choices, if there are very many."""
     wrong = [choice for choice in shot.choices if choice != shot.target]
     if len(wrong) <= _MOST_WRONG:
         return shot

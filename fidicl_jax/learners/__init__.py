@@ -1,0 +1,1 @@
+"""Everything that learns from shots, behind one interface (`base`) and one `registry`."""

@@ -1,0 +1,84 @@
+"""A task's shots as a learner reads them, with warnings about shots that it cannot tell apart."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from fidicl_jax.data.examples import Answer, Example
+from fidicl_jax.errors import InputError, warn
+from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.predict.prompt import Prompter, Tally
+from fidicl_jax.predict.task import Item, Task
+
+
+@dataclass(frozen=True)
+class TaskSupports:
+    """The `SupportSet` of a user's task."""
+
+    task: Task
+    prompter: Prompter
+    tokenize: Callable[[Item, Tally], Example | None]
+    log_priors: Float[np.ndarray, " classes"] | None
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        tally, examples = Tally(), []
+        for shot in self.task.shots:
+            example = self.tokenize(shot, tally)
+            if example is None:
+                raise InputError(f"{shot.where}: the shot has an empty text")
+            examples.append(example)
+        tally.report("shots", self.prompter.text_limit)
+        _warn_of_repeats(self.task.shots, examples, self.prompter.tokenizer)
+        return examples
+
+    @property
+    def classes(self) -> tuple[Answer, ...]:
+        return self.prompter.answers(self.task.classes)
+
+    @property
+    def labels(self) -> Bool[np.ndarray, "shots classes"]:
+        return self.task.label_table
+
+    @property
+    def multi_label(self) -> bool:
+        return self.task.multi_label
+
+
+def _warn_of_repeats(
+    shots: Sequence[Item], supports: Sequence[Example], tokenizer: Tokenizer
+) -> None:
+    """Compares shots by their tokens, which is all that the model can tell them apart by."""
+    first: dict[Any, Item] = {}
+    pairs = [(first.setdefault(e.identity, s), s) for s, e in zip(shots, supports, strict=True)]
+    clashes = [(a, b) for a, b in pairs if (a.label, {*a.labels}) != (b.label, {*b.labels})]
+    if len(first) == 1 < len(shots):
+        sameness, cause = _sameness(shots, tokenizer)
+        warn(f"the shots all {sameness}, so nothing can be learnt from them{cause}")
+    elif clashes:
+        more = f" ({len(clashes):,} pairs do)" if clashes[1:] else ""
+        earlier, later = clashes[0]
+        sameness, cause = _sameness([earlier, later], tokenizer)
+        warn(f"{earlier.where} and {later.where} {sameness} but different labels{more}{cause}")
+
+
+def _sameness(shots: Sequence[Item], tokenizer: Tokenizer) -> tuple[str, str]:
+    """Says what shots with the same tokens have in common, and why if their texts differ."""
+    texts = {" ".join(" ".join(map(str, shot.fields.values())).split()) for shot in shots}
+    tokens = {tuple(tokenizer.encode(text)) for text in texts}
+    if len(texts) == 1:
+        return "have the same text", ""
+    if len(tokens) > 1:
+        cause = "what differs is cut off, or is left out by the template"
+    elif tokenizer.unk in tokens.pop():
+        cause = (
+            "the tokenizer cannot read the characters in which they differ; "
+            "use a model whose tokenizer knows their language"
+        )
+    else:
+        cause = "they differ only in forms of a character that the tokenizer merges"
+    return "have the same tokens", f": {cause}"
