@@ -1,9 +1,15 @@
 """FiD-ICL in JAX and Flax. The names exported here are the public Python interface."""
 
 import importlib
+import os
 from typing import Any
 
 from fidicl_jax.errors import FidiclWarning, InputError, Stopped
+
+# In a clone, gin/, launch/ and tasks/ lie beside the package, which links to them. Git for Windows
+# makes no links, so there the clone is searched too. Either way, `__path__[-1]` holds the three.
+if not os.path.isdir(f"{__path__[0]}/launch"):  # noqa: PTH112
+    __path__.append(os.path.dirname(__path__[0]))  # noqa: PTH120
 
 # Each is imported on first use, so that `import fidicl_jax` does not start JAX.
 _MODULES = {
@@ -28,6 +34,7 @@ _MODULES = {
     "load_run": "api.training_run",
     "train": "api.train",
     "load_results": "results.loading",
+    "write_report": "report.writing",
 }
 __all__ = ["FidiclWarning", "InputError", "Stopped", *_MODULES]
 

@@ -32,17 +32,21 @@ from fidicl_jax.model.tokenizer import EOS
 def _decode_step(
     model: T5,
     step: Int[Array, ""],
-    last: Int[Array, " beams"],
-    seen: Bool[Array, "beams places"],
+    last_token: Int[Array, " beams"],
+    cache_mask: Bool[Array, "beams slots"],
     past: Any,
     own: tuple[Any, Array],
     cached: Any,
     cached_bias: Array | None,
 ) -> tuple[Float[Array, "beams vocab"], Any]:
-    """For one view of one query. Its beams are the decoder's positions."""
-    beams, places = seen.shape
-    position = model.decoder.position_bias(step[None], jnp.arange(places) // beams)
-    bias = position + attention.mask(seen)
+    """Returns the next token's log-probabilities and the new cache, for one view of one query.
+
+    The beams are the decoder's positions. `past` holds the self-attention keys and values so far,
+    `own` the query's cross-attention ones with their mask, and `cached` the shots'.
+    """
+    beams, slots = cache_mask.shape
+    position = model.decoder.position_bias(step[None], jnp.arange(slots) // beams)
+    bias = position + attention.mask(cache_mask)
 
     def layer_fn(
         layer: Layer, x: States, dropout: Dropout, extra: Any
@@ -63,11 +67,12 @@ def _decode_step(
         ), present
 
     per_layer = model.decoder.zip(past, own[0], cached)
-    hidden, present = model.decoder.scan(layer_fn, model.embed(last), NO_DROPOUT, per_layer)
+    hidden, present = model.decoder.scan(layer_fn, model.embed(last_token), NO_DROPOUT, per_layer)
     return jax.nn.log_softmax(model.logits(hidden)), present
 
 
 def _stacked(memories: Sequence[Memory]) -> Memory:
+    """Pads the memories to one width, and stacks them along a new first axis."""
     width = max(len(memory.shot) for memory in memories)
 
     def widened(memory: Memory) -> Memory:
@@ -89,9 +94,9 @@ def _generate(
     *,
     search: Search,
     rule: str,
-    where: NamedSharding,
+    out_sharding: NamedSharding,
 ) -> tuple[Int[Array, "queries length"], Float[Array, " queries"]]:
-    """Each query's answer, and a number that is finite if all its scores were."""
+    """Returns each query's answer, and a number that is finite if all its scores were."""
     states, decoder, count = core.gather(pool, tokens), model.decoder, len(memories) or 1
 
     def project(states: States, tokens: Array) -> tuple[Any, Array]:
@@ -99,60 +104,61 @@ def _generate(
 
     own, cached, cached_bias = jax.vmap(jax.vmap(project))(states, tokens), None, None
     if memories:
-        (cached, shot, _), lift = _stacked(memories), memories[0].lift
-        lifts = lift and core.shot_biases(lift, core.span_means(states[:, 0], spans))
+        (cached, shot, _), bias_fn = _stacked(memories), memories[0].lift
+        biases = bias_fn and core.shot_biases(bias_fn, core.span_means(states[:, 0], spans))
         of_query = partial(jax.vmap(core.token_bias, (0, None)), shot)
-        cached_bias = jax.vmap(of_query, axis_size=len(tokens))(lifts)
-    places = jnp.zeros((search.beams * search.max_new_tokens, model.config.d_model))
+        cached_bias = jax.vmap(of_query, axis_size=len(tokens))(biases)
+    slots = jnp.zeros((search.beams * search.max_new_tokens, model.config.d_model))
     past = jax.tree.map(
         lambda x: jnp.zeros((*tokens.shape[:2], count, *x.shape), x.dtype),
-        decoder.map(lambda layer: layer.self_attention.keys_values(places)),
+        decoder.map(lambda layer: layer.self_attention.keys_values(slots)),
     )
 
     def advance(step: Array, beams: Beams, past: Any, own: Any, bias: Any) -> tuple[Beams, Any]:
-        view = partial(_decode_step, model, step, beams.last, beams.seen)
+        view = partial(_decode_step, model, step, beams.last_token, beams.cache_mask)
         views = jax.vmap(jax.vmap(view, (0, None, 0, 0)), (0, 0, None, None))
         log_probs, present = views(past, own, cached, bias)
         return beams.advance(log_probs.reshape(-1, *log_probs.shape[2:]), step, rule), present
 
-    def turn(carry: tuple[Array, Beams, Any]) -> tuple[Array, Beams, Any]:
+    def body(carry: tuple[Array, Beams, Any]) -> tuple[Array, Beams, Any]:
         step, beams, past = carry
         return step + 1, *jax.vmap(partial(advance, step))(beams, past, own, cached_bias)
 
     start = jax.vmap(partial(Beams.start, search, tokens.shape[1] * count))(spans[:, 0] != NONE)
     _, beams, _ = jax.lax.while_loop(
-        lambda carry: carry[1].open.any(), turn, (jnp.int32(0), start, past)
+        lambda carry: carry[1].searching.any(), body, (jnp.int32(0), start, past)
     )
-    return jax.lax.with_sharding_constraint((beams.best, beams.totals.sum((1, 2))), where)
+    return jax.lax.with_sharding_constraint((beams.best, beams.log_probs.sum((1, 2))), out_sharding)
 
 
 def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -> Iterator[Answer]:
-    """Each query's answer, in order and without EOS."""
+    """Yields each query's answer, in order and without EOS."""
     engine, memories = scorer.fusion.engine, [memory for memory in scorer.memories if memory]
     program = partial(
-        compiled(_generate, ("search", "rule", "where"), sharding.platform(engine.mesh)),
+        compiled(_generate, ("search", "rule", "out_sharding"), sharding.platform(engine.mesh)),
         engine.running,
         memories,
         search=search,
         rule=scorer.fusion.scoring.ensemble_rule,
-        where=sharding.along(engine.mesh),
+        out_sharding=sharding.along(engine.mesh),
     )
 
     def answer(window: list[list[Pass]]) -> list[Answer]:
-        encoded, each = engine.encode([one.segments for one in chain(*window)]), len(window[0])
-        tokens = [encoded.tokens[at : at + each] for at in range(0, len(encoded.tokens), each)]
+        encoded = engine.encode([pass_.segments for pass_ in chain(*window)])
+        passes = len(window[0])  # for each query
+        tokens = [encoded.tokens[at : at + passes] for at in range(0, len(encoded.tokens), passes)]
 
         def run(batch: tuple[list[int], int, int]) -> tuple[Array, Array]:
             indices, count, width = batch
             table = padded(
-                [line for index in indices for line in tokens[index]], count * each, width
+                [line for index in indices for line in tokens[index]], count * passes, width
             )
             spans = padded([window[index][0].span for index in indices], count, 2)
-            return program(encoded.states, *engine.split((table.reshape(count, each, -1), spans)))
+            return program(encoded.states, *engine.split((table.reshape(count, passes, -1), spans)))
 
         widths, found = [max(map(len, lines)) for lines in tokens], {}
         batches = engine.planner.generation_batches(
-            widths, each, len(scorer.memories), search.beams, search.max_new_tokens
+            widths, passes, len(scorer.memories), search.beams, search.max_new_tokens
         )
         for (indices, _, _), (ids, scores) in lanes.run(run, batches, engine.lanes):
             if not np.isfinite(np.asarray(scores)[: len(indices)]).all():
@@ -165,13 +171,13 @@ def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -
 
 
 def _windows(scorer: FusionScorer, queries: Iterable[Example]) -> Iterator[list[list[Pass]]]:
-    """A query's passes stay together, since they advance in step."""
+    """Groups the queries into windows. A query's passes stay together, as they decode in step."""
     waiting: deque[list[Pass]] = deque()
 
     def merged() -> Iterator[Pass]:
         for query in queries:
             waiting.append(passes := scorer.arrangement.passes(query, [()]))
-            yield passes[0]._replace(segments=tuple(chain(*(one.segments for one in passes))))
+            yield passes[0]._replace(segments=tuple(chain(*(p.segments for p in passes))))
 
     for window in scorer.fusion.engine.planner.windows(merged(), 1):
         yield [waiting.popleft() for _ in window]

@@ -20,7 +20,7 @@ def _join(*pieces: Ids) -> Ids:
 
 @lru_cache(maxsize=4096)
 def _ids(*pieces: Answer) -> Ids:
-    """Markers and labels recur, and turning a tuple into an array costs more than joining does."""
+    """Joins tuples into an array. It is cached, since markers and labels recur."""
     return np.array(sum(pieces, ()), np.int32)
 
 
@@ -31,7 +31,10 @@ def _span(example: Example, start: int, limit: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Markers and limits. Limits on inputs count the text alone; those on answers count EOS."""
+    """The marker tokens around shots and queries, and the limits on their lengths in tokens.
+
+    Limits on inputs count the text alone, and those on answers count EOS too.
+    """
 
     input_marker: tuple[int, ...]
     output_marker: tuple[int, ...]
@@ -47,6 +50,7 @@ class Layout:
 
     @classmethod
     def named(cls, name: str, tokenizer: Tokenizer) -> "Layout":
+        """Returns the "paper" layout, which marks a query's start, or "t5", which adds EOS."""
         if name not in LAYOUTS:
             raise unknown("layout", name, LAYOUTS)
         return cls(
@@ -57,7 +61,7 @@ class Layout:
         )
 
     def for_training(self) -> "Layout":
-        """The paper's meta-training and T0 limits."""
+        """Returns the layout with the limits of the paper's meta-training and of T0."""
         return replace(
             self,
             shot_input=252,
@@ -72,24 +76,23 @@ class Layout:
         return self.zero_shot_input if method.shots == "ignored" else self.query_input
 
     def labels(self, answer: Answer, method: Method) -> Answer:
-        """What the decoder is to produce for a choice or a target."""
-        return self._end(
+        """Returns the decoder's target tokens for a choice or a target: cut, and with EOS."""
+        return self._with_eos(
             answer, self.zero_shot_answer if method.shots == "ignored" else self.answer
         )
 
     def shot(self, example: Example) -> Ids:
-        """A shot with no input or no target leaves out that half, marker and all."""
+        """Returns a shot's tokens. A missing input or target is left out with its marker."""
         start = self.input_marker if len(example.input) else ()
-        end = (self.output_marker, self._end(example.target, self.shot_target))
-        return _join(
-            _ids(start), example.input[: self.shot_input], _ids(*end * bool(example.target))
-        )
+        target = self._with_eos(example.target, self.shot_target)
+        end = _ids(self.output_marker, target) if example.target else _ids()
+        return _join(_ids(start), example.input[: self.shot_input], end)
 
     def shot_span(self, example: Example) -> tuple[int, int]:
-        """Its text, within `shot(example)`."""
-        return _span(example, len(self.input_marker) * (len(example.input) > 0), self.shot_input)
+        """Returns the start and end of the shot's text within `shot(example)`."""
+        return _span(example, len(self.input_marker) if len(example.input) else 0, self.shot_input)
 
-    def _end(self, answer: Answer, limit: int) -> Answer:
+    def _with_eos(self, answer: Answer, limit: int) -> Answer:
         if self.cut_answers_keep_eos:
             return (*answer[: limit - 1], EOS)
         return (*answer, EOS)[:limit]
@@ -125,7 +128,7 @@ class Arrangement:
         self._supports, self._limit = supports, layout.input_limit(method)
         start = () if method.shots == "ignored" else layout.query_start
         self._around = _ids(start), _ids(layout.query_end)
-        # Equal for shots with equal targets.
+        # A number for each shot, which is equal for shots with equal targets.
         seen: dict[Answer, int] = {}
         self.shot_classes = [seen.setdefault(shot.target, len(seen)) for shot in supports]
         # For each pass, what stands before the query in each of its segments.
@@ -140,11 +143,12 @@ class Arrangement:
         return [self.layout.shot_span(shot) for shot in self._supports] if self.cached else []
 
     def segments(self, query: Example) -> list[list[Ids]]:
-        """Those of each pass."""
+        """Returns, for each pass, the sequences that the encoder reads for `query`."""
         text, (start, end) = query.input[: self._limit], self._around
-        return [[_join(prefix, start, text, end) for prefix in one] for one in self.prefixes]
+        return [[_join(prefix, start, text, end) for prefix in group] for group in self.prefixes]
 
     def passes(self, query: Example, answers: Sequence[Answer]) -> list[Pass]:
+        """Returns the decoder's passes that score `answers` for `query`."""
         labels = tuple(self.layout.labels(answer, self.method) for answer in answers)
         return [
             Pass(tuple(own), labels, _span(query, len(first) + len(self._around[0]), self._limit))

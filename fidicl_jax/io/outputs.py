@@ -21,12 +21,12 @@ def claimed(*outputs: Path | None, inputs: Iterable[str | Path | None] = ()) -> 
     Raises:
         InputError: an output is also an input or another output, or another call is writing it.
     """
-    taken = {_location(path) for path in inputs if path}
+    taken = {location(path) for path in inputs if path}
     with ExitStack() as stack:
         for output in filter(None, outputs):
-            if _location(output) in taken:
+            if location(output) in taken:
                 raise InputError(f"{output} is named twice, and writing it would lose its contents")
-            taken.add(_location(output))
+            taken.add(location(output))
             lock = sidecar(output, "lock")
             try:
                 stack.enter_context(filelock.FileLock(lock, blocking=False))
@@ -51,7 +51,8 @@ def sidecar(output: Path, kind: str) -> Path:
     return target.with_name(f".{name}.fidicl-{kind}")
 
 
-def _location(path: str | Path) -> str:
+def location(path: str | Path) -> str:
+    """Returns a text that is the same for every way of naming one file."""
     return str(path) if is_remote(path) else os.path.realpath(path)
 
 

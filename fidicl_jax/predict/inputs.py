@@ -3,6 +3,7 @@
 import enum
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,17 @@ from fidicl_jax.data.tables import as_text
 from fidicl_jax.data.tables.columns import name_key
 from fidicl_jax.data.tables.source import check_row_size
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.predict.labels import flag_classes, flagged
+from fidicl_jax.fusion.planner import MAX_SHOTS
+from fidicl_jax.predict.labels import flag_classes, flagged, one_label
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.task import Item
+from fidicl_jax.predict.task import Item, check_shot_count
 
 Inputs = Iterable[str | Mapping[str, Any]]
 _LISTS = (list, tuple, set, frozenset)
 
 
 def _plain(value: Any) -> Any:
-    """A library's scalar, row or array as Python's own."""
+    """Converts a library's scalar, row or array to Python's own types."""
     pandas = sys.modules.get("pandas")
     if pandas and (value is pandas.NA or value is pandas.NaT):
         return None
@@ -33,14 +35,14 @@ def _plain(value: Any) -> Any:
 
 
 def _only(value: Any) -> Any:
-    """What a list of one value holds."""
+    """Unwraps a list of at most one value, and returns anything else as it is."""
     if isinstance(value, _LISTS) and len(value) <= 1:
         return _plain(next(iter(value), None))
     return value
 
 
 def _columns(values: Any) -> list[Any] | None:
-    """The names of a data frame's columns. None for anything else."""
+    """Returns the names of a data frame's columns, or None for anything else."""
     if not hasattr(values, "shape") or len(values.shape) != 2:
         return None
     names = getattr(values, "column_names" if hasattr(values, "to_pylist") else "columns", None)
@@ -63,7 +65,7 @@ def _rows(values: Any, kind: str) -> Iterator[Any]:
 
 
 def _cells(labels: Any, kind: str) -> Iterator[Any]:
-    """Each row's value, where the rows may be those of a frame with one column."""
+    """Yields each row's value. The rows may be those of a frame with one column."""
     for row in _rows(labels, kind):
         yield _plain(*row.values()) if isinstance(row, Mapping) and len(row) == 1 else row
 
@@ -76,13 +78,14 @@ def _label(value: Any, number: int) -> Any:
 
 
 def read_labels(labels: Iterable[Any], kind: str = "labels") -> list[Any]:
+    """Returns one label for each row, as a string, a number or None."""
     return [_label(_only(cell), number) for number, cell in enumerate(_cells(labels, kind), 1)]
 
 
 def read_label_sets(
     labels: Any, classes: Sequence[Any]
 ) -> tuple[list[list[Any] | None], list[Any]]:
-    """Each row's labels, from lists of them or from a table of zeros and ones, and its columns.
+    """Returns each row's labels, from lists or a multi-hot table, and that table's classes.
 
     A row of the table that has no values is None: it has not been labelled.
     """
@@ -93,8 +96,8 @@ def read_label_sets(
         rows = list(_cells(labels.toarray() if hasattr(labels, "toarray") else labels, "labels"))
     sets = []
     for number, row in enumerate(rows, 1):
-        values = [_label(_plain(one), number) for one in (row if type(row) in _LISTS else [row])]
-        sets.append([one for one in values if as_text(one).strip()])
+        values = [_label(_plain(cell), number) for cell in (row if type(row) in _LISTS else [row])]
+        sets.append([value for value in values if as_text(value).strip()])
     names = flag_classes(((f"row {n}", row) for n, row in enumerate(sets, 1)), classes)
     if names:
         return [flagged(row, names) if row else None for row in sets], read_labels(names)
@@ -104,6 +107,7 @@ def read_label_sets(
 
 
 def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
+    """Yields an item for each text. `kind` is "shot" or "query", for messages."""
     rows, columns = _rows(texts, "texts"), _columns(texts)
     if columns and len(columns) == 1 and prompt.fields == ["text"]:
         rows = ({"text": cell} for row in rows for cell in row.values())
@@ -125,6 +129,27 @@ def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
         yield Item(where, fields)
 
 
+def read_answered(pairs: Iterable[Any], prompt: Prompt) -> list[Item]:
+    """Reads shots for generation from pairs of a text and its answer."""
+    rows = list(islice(_rows(pairs, "shots"), MAX_SHOTS + 1))
+    check_shot_count(len(rows), "the list of shots")
+    for number, row in enumerate(rows, 1):
+        if not (isinstance(row, list | tuple) and len(row) == 2):
+            raise InputError(f"shot {number} is {quote(row)}, not a pair of a text and its answer")
+    items = read_items([text for text, _ in rows], prompt, "shot")
+    return [
+        item._replace(label=one_label(_plain(answer), item.where, verbatim=True))
+        for item, (_, answer) in zip(items, rows, strict=True)
+    ]
+
+
+def read_priors(priors: Any) -> Any:
+    """Converts a mapping or a series to a dict from text to numbers. Other values pass as is."""
+    if not hasattr(priors, "items"):
+        return priors
+    return {as_text(name): plain_number(share) for name, share in priors.items()}
+
+
 def plain_number(value: Any) -> Any:
-    """A search over a NumPy range gives NumPy's scalars."""
+    """Converts a NumPy scalar, such as a grid search passes, to a Python number."""
     return value.item() if isinstance(value, np.generic) else value

@@ -1,4 +1,4 @@
-"""How labels are written: which spellings are one label, and the forms that a cell may take."""
+"""Reads labels from cells, and says which spellings are the same label."""
 
 import ast
 import json
@@ -27,17 +27,18 @@ WITHHELD = "-1"  # how GLUE and scikit-learn mark a row whose label is not given
 
 
 def folded(text: str) -> str:
+    """Returns the text without case, outer spaces or Unicode's variant forms."""
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def label_key(label: str) -> str:
-    """Labels with the same key are one label."""
+    """Returns a key that ignores case, outer spaces and a final .0. Equal keys are one label."""
     key = folded(label)
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(key)) else key
 
 
 def first_spellings(labels: Iterable[str]) -> dict[str, str]:
-    """Each key's label, as it was first written."""
+    """Maps each `label_key` to the label as it was first written."""
     spelling: dict[str, str] = {}
     merged = {}
     for label in labels:
@@ -47,24 +48,25 @@ def first_spellings(labels: Iterable[str]) -> dict[str, str]:
     if merged:
         log.info(
             "Labels that differ only in case or a final .0 are one label: reading %s.",
-            _some(list(merged.values()), ", "),
+            _first_few(list(merged.values()), ", "),
         )
     return spelling
 
 
 def warn_of_lookalikes(classes: Sequence[str]) -> None:
-    """They may be one class typed in several ways, but only the user can tell."""
+    """Warns of classes that may be one class typed in several ways, as only the user can tell."""
     groups: dict[Decimal | str, list[str]] = {}
     for name in classes:
-        groups.setdefault(_likeness(name), []).append(name)
+        groups.setdefault(_loose_key(name), []).append(name)
     if alike := [listing(names) for names in groups.values() if names[1:]]:
         warn(
-            f"the labels {_some(alike, '; also ')} look alike, but each is a class of its own; "
+            f"the labels {_first_few(alike, '; also ')} look alike, but each is a class of its own; "
             "if they mean the same, spell them the same"
         )
 
 
-def _likeness(name: str) -> Decimal | str:
+def _loose_key(name: str) -> Decimal | str:
+    """Returns a key that also ignores accents, word gaps and how a number is written."""
     key = label_key(name)
     with suppress(InvalidOperation):
         if "_" not in key and (number := Decimal(key)).is_finite():
@@ -74,18 +76,19 @@ def _likeness(name: str) -> Decimal | str:
     return _WORD_GAPS.sub("", plain).replace("_", "")
 
 
-def _some(parts: Sequence[str], between: str) -> str:
+def _first_few(parts: Sequence[str], between: str) -> str:
     return between.join(parts[:_SHOWN]) + (", ..." if parts[_SHOWN:] else "")
 
 
 def name_of(cell: Any, kind: str, where: str) -> str:
+    """Returns a cell as text, and refuses a list or an object. `kind` is for the message."""
     if isinstance(cell, list | dict):
         raise InputError(f"{where}: a {kind} must be text or a number, not {quote(cell)}")
     return as_text(cell)
 
 
 def one_label(cell: Any, where: str, *, verbatim: bool = False) -> str:
-    """A label, or a list that holds one. With `verbatim`, text is never read as a list."""
+    """Reads a label, or a list that holds one. With `verbatim`, text is never read as a list."""
     listed = cell if verbatim or not isinstance(cell, str) else _written_list(cell)
     # "[0, 10]" is more likely the name of a range than two labels.
     if not isinstance(listed, list) or (listed is not cell and listed[1:] and _numbers(listed)):
@@ -97,7 +100,7 @@ def one_label(cell: Any, where: str, *, verbatim: bool = False) -> str:
 
 
 def split_labels(cell: Any, where: str) -> tuple[str, ...]:
-    """A list, as JSON or pandas writes one, or names separated by commas, semicolons or bars."""
+    """Reads several labels: a list as JSON or pandas writes it, or names between , ; or |."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         if (listed := _written_list(cell)) is None:
             raise InputError(f'{where}: labels must be like a,b or ["a", "b"], not {quote(cell)}')
@@ -115,7 +118,7 @@ def _numbers(values: Iterable[Any]) -> bool:
 
 
 def _written_list(text: str) -> list[Any] | None:
-    """The list that JSON, Python or NumPy would write as `text`, if there is one."""
+    """Returns the list that JSON, Python or NumPy would write as `text`, if there is one."""
     text = text.strip()
     if not text.startswith("["):
         return None
@@ -130,21 +133,22 @@ def _written_list(text: str) -> list[Any] | None:
 
 
 def flag_classes(rows: Iterable[tuple[str, Sequence[Any]]], classes: Sequence[Any]) -> list[Any]:
-    """The class at each position, if the rows hold a 0 or 1 for each class; otherwise nothing.
+    """Returns the class at each position if the rows are multi-hot (a 0 or 1 a class), else [].
 
     A row is its place and its labels. Without `classes`, the positions are numbered from 0.
     """
-    width, certain, odd = len(classes), "", ""
+    width, certain, odd = len(classes), False, ""
     seen = False
     for where, row in rows:
         if not row:
             continue
-        flags = [_FLAGS.get(label_key(as_text(one))) for one in row]
+        flags = [_FLAGS.get(label_key(as_text(cell))) for cell in row]
         binary = len(row) > 1 and None not in flags
-        width, seen = width or len(row) * binary, True
+        seen = True
+        if binary and not width:
+            width = len(row)
         # [0, 1] may name the classes 0 and 1, but no list of names has a repeat.
-        if binary and len(set(flags)) < len(flags):
-            certain = certain or where
+        certain |= binary and len(set(flags)) < len(flags)
         if not (binary and len(row) == width):
             odd = odd or f"{where} has {quote(list(row))}"
     if certain and odd:
@@ -155,6 +159,6 @@ def flag_classes(rows: Iterable[tuple[str, Sequence[Any]]], classes: Sequence[An
 
 
 def flagged(row: Sequence[Any], classes: Sequence[Any]) -> list[Any]:
-    """The classes that have a 1 in a row that `flag_classes` accepted."""
+    """Returns the classes that have a 1 in a row that `flag_classes` accepted."""
     pairs = zip(classes, row, strict=False)
     return [name for name, flag in pairs if _FLAGS.get(label_key(as_text(flag)))]

@@ -1,4 +1,4 @@
-"""Turns users' rows into examples, and counts what was lost on the way."""
+"""Turns users' rows into tokenised examples, and counts those that were empty or cut."""
 
 import os
 import re
@@ -54,18 +54,27 @@ class Prompt:
         if count is not None and not (isinstance(count, int) and count > 0):
             raise InputError(f"max_tokens must be a whole number of 1 or more, not {quote(count)}")
 
+    def with_columns(self, text: str | None, label: str | None = None) -> "Prompt":
+        """Returns a copy that takes the text and the label from these columns, where named."""
+        return replace(
+            self,
+            text_columns=[text] if text else self.text_columns,
+            label_columns=[label] if label else self.label_columns,
+        )
+
     @property
     def descriptions(self) -> dict[str, str]:
         """The part of `wording` that the user gave."""
         return {name: words for name, words in self.wording.items() if words != _spaced(name)}
 
     def describing(self, task: Task, descriptions: Mapping[str, str]) -> "Prompt":
+        """Returns a copy in which the model reads these descriptions in place of the labels."""
         given = task.by_class(descriptions, "descriptions")
         kept = {name: words for name, words in given.items() if words.strip()}
         return replace(self, wording={**self.wording, **kept})
 
     def suited(self, fusion: str, classes: Sequence[str]) -> "Prompt":
-        """The default instruction as it serves this method best."""
+        """Returns a copy whose default instruction is the one that suits the method `fusion`."""
         if self.template is not None:
             return self
         if fusion in METHODS and METHODS[fusion].shot_bias:
@@ -85,7 +94,7 @@ class Prompt:
 
     @classmethod
     def of(cls, template: str | Path | None) -> "Prompt":
-        """`template` is Jinja, or a file that holds it."""
+        """Makes a prompt from Jinja text, or from a file that holds it."""
         # Unlike Path.is_file, this does not raise on a template longer than a file name can be.
         if template is None or not os.path.isfile(template):  # noqa: PTH113
             return cls(template if template is None else str(template))
@@ -100,7 +109,7 @@ class Prompt:
 
     @cached_property
     def fields(self) -> list[str]:
-        """The columns that it reads."""
+        """The names of the columns that the prompt reads."""
         if self.compiled is None:
             return ["text"]
         if "label" in self.compiled.variables:
@@ -115,7 +124,7 @@ class Prompt:
         )
 
     def read(self, cells: Mapping[str, Any], where: str) -> dict[str, Any]:
-        """Templates get numbers and lists as they are. A missing value is empty text."""
+        """Returns an item's fields. Only a template gets numbers and lists as they are."""
         if self.template is not None:
             return {name: _variable(cell) for name, cell in cells.items()}
         if isinstance(text := cells["text"], list | tuple | set | dict):
@@ -126,14 +135,16 @@ class Prompt:
         return {"text": as_text(text)}
 
     def warn_of_second_text(self, where: str, text: str, columns: Iterable[str]) -> None:
-        """The default prompt reads only the column `text`, which may be half of the question."""
+        """Warns if a column looks like the second of a pair of texts, and no template reads it."""
         own = name_key(text)
         stem = re.escape(re.sub(r"_?1$|_a$", "", own))
-        pattern = rf"{_SECOND_TEXT.pattern}|{stem}(_?2|_b|_pair){'|question' * (own != 'text')}"
-        others = [one for one in columns if name_key(one) != own]
-        unread = [one for one in others if re.fullmatch(pattern, name_key(one))]
+        pattern = rf"{_SECOND_TEXT.pattern}|{stem}(_?2|_b|_pair)"
+        if own != "text":
+            pattern += "|question"
+        others = [name for name in columns if name_key(name) != own]
+        unread = [name for name in others if re.fullmatch(pattern, name_key(name))]
         if unread and self.template is None:
-            example = " ".join(f"{{{{ {name_key(one)} }}}}" for one in (text, *unread))
+            example = " ".join(f"{{{{ {name_key(name)} }}}}" for name in (text, *unread))
             warn(
                 f"{where}: only {quote(text)} is read, and {listing(unread)} is ignored; "
                 f"to read more, give a template such as '{example}'"
@@ -145,6 +156,7 @@ def _spaced(name: str) -> str:
 
 
 def _variable(cell: Any) -> Any:
+    """Returns a cell as a template sees it. A missing value is empty text."""
     if isinstance(cell, float) and cell.is_integer():  # a column of whole numbers with a gap
         return int(cell)
     kept = isinstance(cell, int | float | list | tuple | dict) and as_text(cell)
@@ -155,6 +167,7 @@ class Tally(Counter[str]):
     """Counts of rows by what happened to them."""
 
     def report(self, kind: str, limit: int) -> None:
+        """Gives one warning for each kind of loss. `kind` is "shots" or "queries"."""
         notes = {
             "empty": "have no text, and so no prediction",
             "cut": f"were cut to {limit:,} tokens",
@@ -167,6 +180,8 @@ class Tally(Counter[str]):
 
 
 class Prompter:
+    """Applies a prompt to items and tokenises them, within the layout's limits on length."""
+
     def __init__(
         self, prompt: Prompt, tokenizer: Tokenizer, layout: Layout, method: Method
     ) -> None:
@@ -179,7 +194,7 @@ class Prompter:
         self._after = lru_cache(maxsize=16)(self._closing)
 
     def example(self, item: Item, choices: tuple[str, ...], tally: Tally) -> Example | None:
-        """None for a row with no text."""
+        """Returns the tokenised item with its choices, or None if it has no text."""
         tally["rows"] += 1
         template = self.prompt.compiled
         if item.is_empty:
@@ -214,7 +229,7 @@ class Prompter:
         )
 
     def longest(self, choices: tuple[str, ...]) -> Example:
-        """No example with these choices is longer."""
+        """Returns a dummy example as long as the longest that these choices allow."""
         around = 0 if self.prompt.template else len(self._before) + len(self._after(choices))
         size = min(self.limit, around + self.text_limit)
         return Example(np.ones(size, np.int32), choices=self.answers(choices))
@@ -223,6 +238,7 @@ class Prompter:
         return [self.prompt.wording.get(choice, choice) for choice in choices]
 
     def _answers(self, choices: Sequence[str]) -> tuple[Answer, ...]:
+        """Tokenises the choices, and refuses any that the model could not tell apart."""
         answers = tuple(tuple(self.tokenizer.encode(words)) for words in self._worded(choices))
         seen: dict[Answer, int] = {}
         for index, (choice, answer) in enumerate(zip(choices, answers, strict=True)):
@@ -239,6 +255,7 @@ class Prompter:
         return answers
 
     def _closing(self, choices: Sequence[str]) -> list[int]:
+        """Returns the tokens after the text: the question and, if they are short, the choices."""
         prompt, encode = self.prompt, self.tokenizer.encode
         names = encode(" ".join(f"{prompt.bullet} {name}" for name in self._worded(choices)))
         if prompt.listing and len(names) <= _LISTED_TOKENS:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from fidicl_jax.data.tables import ReadOptions, Row, Table, as_text, open_table
 from fidicl_jax.data.tables.columns import name_key
-from fidicl_jax.data.tables.file import STDIN
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
 from fidicl_jax.predict.labels import flag_classes, flagged, name_of, one_label, split_labels
@@ -17,17 +16,17 @@ from fidicl_jax.predict.task import Item, check_shot_count, labelled
 
 
 class Support(NamedTuple):
-    table: Table
+    """The labelled rows of a file."""
+
+    source: str  # the file's name, for messages
     shots: dict[int, Item]  # by their number among the rows
     classes: Sequence[str]  # as given or, for labels of zeros and ones, by position
 
 
-def file_name(path: Path) -> str:
-    return "standard input" if path == STDIN else str(path)
-
-
 @dataclass(frozen=True)
 class RowReader:
+    """Opens a table with the columns that `prompt` needs, and turns its rows into items."""
+
     prompt: Prompt
     choices_column: str | None = None
     multi_label: bool = False
@@ -35,8 +34,8 @@ class RowReader:
     verbatim: bool = field(default=False, repr=False)  # a label is a free-text answer
     flags: Sequence[str] = field(default=(), repr=False)  # classes, if labels are zeros and ones
 
-    def like(self, support: Table) -> "RowReader":
-        """For queries: the support's names first, and none that meant something else there."""
+    def _for_queries(self, support: Table) -> "RowReader":
+        """Prefers the support's column names, and drops names that meant something else there."""
 
         def names(role: str, usual: Sequence[str]) -> Sequence[str]:
             present = set(map(name_key, support.columns))
@@ -47,6 +46,7 @@ class RowReader:
         return replace(self, prompt=replace(self.prompt, text_columns=text, label_columns=label))
 
     def open(self, path: Path, options: ReadOptions, *, labelled: bool, limit: int | None) -> Table:
+        """Opens and checks a file. It must have a label column if it is `labelled`."""
         text, label = self.prompt.text_columns, self.prompt.label_columns
         wanted = {name: text if name == "text" else [name] for name in self.prompt.fields}
         optional: dict[str, Sequence[str]] = {"choices": [self.choices_column or "choices"]}
@@ -59,27 +59,32 @@ class RowReader:
                 raise InputError(f"the prompt reads the label column, {quote(name)}, as its input")
         if "text" in table.found:
             unused = [name for name in table.columns if name not in table.found.values()]
-            self.prompt.warn_of_second_text(file_name(path), table.found["text"], unused)
+            self.prompt.warn_of_second_text(table.name, table.found["text"], unused)
         return table
 
     def for_labels(self, table: Table, classes: Sequence[str]) -> "RowReader":
-        """A reader for this table's labels, which may be a 0 or 1 for each of `classes`."""
+        """Returns a reader that knows whether `table` gives a 0 or 1 for each of `classes`."""
         if not (self.multi_label and "label" in table.found):
             return self
         rows = ((item.where, item.labels) for item in replace(self, flags=()).items(table))
         return replace(self, flags=tuple(map(str, flag_classes(rows, classes))))
 
-    def support(self, path: Path, options: ReadOptions, classes: Sequence[str]) -> Support:
-        """The labelled rows of a file. Any number of other rows may lie among them."""
+    def support(
+        self, path: Path, options: ReadOptions, classes: Sequence[str]
+    ) -> tuple[Support, "RowReader"]:
+        """Reads a file's labelled rows, and returns them with a reader for the queries.
+
+        Any number of unlabelled rows may lie among them.
+        """
         table = self.open(path, options, labelled=True, limit=MAX_SHOTS + 1)
         if len(table) > MAX_SHOTS:
             # Before reading on, so that a large file with every row labelled is refused at once.
             first = self.for_labels(table, classes)._shots(table)
-            check_shot_count(sum(shot is not None for shot in first), file_name(path))
+            check_shot_count(sum(shot is not None for shot in first), table.name)
             table = self.open(path, options, labelled=True, limit=None)
         reader = self.for_labels(table, classes)
-        shots = labelled(reader._shots(table), file_name(path))
-        return Support(table, shots, reader.flags or classes)
+        shots = labelled(reader._shots(table), table.name)
+        return Support(table.name, shots, reader.flags or classes), self._for_queries(table)
 
     def _shots(self, table: Table) -> Iterator[Item | None]:
         for row in table:
@@ -109,9 +114,10 @@ class RowReader:
         return item._replace(label=one_label(cell, row.where, verbatim=verbatim))
 
 
-def read_descriptions(path: Path, options: ReadOptions) -> dict[str, str]:
+def read_descriptions(path: Path, encoding: str | None) -> dict[str, str]:
+    """Reads each label's description from a file with those two columns."""
     wanted = {"label": Prompt.label_columns, "description": ["description"]}
-    table = open_table(path, wanted, {}, options, MAX_CHOICES + 1)
+    table = open_table(path, wanted, {}, ReadOptions(encoding=encoding), MAX_CHOICES + 1)
     found: dict[str, str] = {}
     for row in table:
         label, words = (name_of(row.values[table.found[role]], role, row.where) for role in wanted)
@@ -121,6 +127,7 @@ def read_descriptions(path: Path, options: ReadOptions) -> dict[str, str]:
 
 
 def _choices(cell: Any, where: str) -> tuple[str, ...]:
+    """Reads a row's own choices from a list, or from its JSON. An empty cell has none."""
     if not isinstance(cell, list):
         if not as_text(cell).strip():
             return ()

@@ -1,4 +1,4 @@
-"""A user's task as text, checked before any model is loaded."""
+"""A user's shots and classes as text, checked before any model is loaded."""
 
 import logging
 from collections import Counter
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Item(NamedTuple):
-    """A shot or a query."""
+    """A shot or a query, as text."""
 
     where: str  # for messages
     fields: Mapping[str, Any]  # what the prompt reads: `text`, or a template's variables
@@ -35,12 +35,17 @@ class Item(NamedTuple):
     labels: Sequence[str] = ()  # in place of `label`, where a row may have several
 
     @property
+    def text(self) -> str:
+        """The fields joined into one text, to show to the user."""
+        return " | ".join(map(str, self.fields.values()))
+
+    @property
     def is_empty(self) -> bool:
         return not any(str(value).strip() for value in self.fields.values())
 
 
 def labelled(rows: Iterable[Item | None], source: str) -> dict[int, Item]:
-    """The shots by their number among the rows, from 1. None is a row that has no label."""
+    """Returns the shots by their number among `rows`, from 1. None is a row with no label."""
     shots, count = {}, 0
     for count, row in enumerate(rows, 1):
         if row is not None:
@@ -62,6 +67,7 @@ def check_shot_count(count: int, source: str) -> None:
 
 
 def clean_choices(choices: Sequence[str], where: str) -> tuple[str, ...]:
+    """Returns the choices without outer spaces or repeats, and refuses too few or too many."""
     if len(choices) > MAX_CHOICES:
         raise InputError(f"{where}: {len(choices):,} choices are past the limit of {MAX_CHOICES:,}")
     keys = [label_key(choice) for choice in choices]
@@ -76,6 +82,8 @@ def clean_choices(choices: Sequence[str], where: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Task:
+    """The shots that a classifier learns from, and the classes that it chooses among."""
+
     shots: Sequence[Item]
     classes: tuple[str, ...]  # the choices of any row without its own
     multi_label: bool = False
@@ -92,13 +100,20 @@ class Task:
         multi_label: bool = False,
         rows: Sequence[int] = (),
     ) -> "Task":
-        """Without `choices`, the classes are the shots' labels, sorted."""
+        """Checks the shots, and gives each label one spelling.
+
+        Args:
+            choices: the classes. The default is the shots' labels, sorted.
+            source: the name of the shots' origin, for messages.
+            queries_have_choices: whether queries bring their own choices, and so need no classes.
+            rows: each shot's number among the rows of its file.
+        """
         check_shot_count(len(shots), source)
         given = clean_choices(choices, "the list of choices") if choices else ()
         spelling = first_spellings([*given, *_labels(shots, multi_label=multi_label)])
         classes = tuple(dict.fromkeys(spelling[label_key(choice)] for choice in given))
         classes = classes or tuple(spelling[key] for key in sorted(spelling))
-        check = _check_several if multi_label else _check_shot
+        check = _check_multi_label_shot if multi_label else _check_shot
         checked = [check(shot, classes, spelling) for shot in shots]
         rows = () if list(rows) == list(range(1, len(rows) + 1)) else tuple(rows)
         task = cls(checked, classes, multi_label, rows)
@@ -107,7 +122,7 @@ class Task:
         if len(classes) < 2 and not queries_have_choices:
             found = f"a single label, {quote(classes[0])}" if classes else "no rows"
             raise InputError(f"{source} has {found}; two or more labels are needed")
-        task._describe()
+        task._log_labels()
         if not given and len(classes) > 2 and task.find(WITHHELD) is not None:
             warn(
                 f"the label -1 in {source} is taken as a class; if it marks rows with no label, "
@@ -122,10 +137,10 @@ class Task:
         classes: Sequence[str] = (),
         rows: Sequence[int] = (),
     ) -> "Task":
-        """With more shots. Any new classes come after the old, which keep their places."""
+        """Returns the task with more shots. New classes follow the old, which keep their order."""
         if not shots:
             raise InputError(f"{source} has no rows")
-        # So that a command can be repeated, as after a kill.
+        # Shots that it holds are skipped, so that a command can be repeated, as after a kill.
         held = set(map(_content, self.shots))
         fresh, numbers = [], list(self.numbers)
         last = max(numbers, default=0)
@@ -148,11 +163,11 @@ class Task:
 
     @property
     def numbers(self) -> Sequence[int]:
-        """What the user knows each shot by: its place among the rows given, from 1."""
+        """Each shot's number among the rows that the user gave, from 1."""
         return self.rows or range(1, len(self.shots) + 1)
 
     def find(self, label: str) -> int | None:
-        """The place of its class."""
+        """Returns the index of a label's class, or None if it is no class."""
         return self._places.get(folded(label), self._places.get(label_key(label)))
 
     @cached_property
@@ -162,18 +177,18 @@ class Task:
         return {key(name): place for key in keys for place, name in enumerate(self.classes)}
 
     def values(self, given: Iterable[Any]) -> list[Any]:
-        """The classes as Python gave them: as numbers, or with the spaces around them."""
+        """Returns the classes as they are in `given`: as numbers, or with their outer spaces."""
         found: dict[int | None, Any] = {}
-        for one in sorted(given, key=lambda one: isinstance(one, str)):
-            place = self.find(as_text(one))
+        for value in sorted(given, key=lambda value: isinstance(value, str)):
+            place = self.find(as_text(value))
             if place is not None and (
-                not isinstance(one, str) or one.strip() == self.classes[place]
+                not isinstance(value, str) or value.strip() == self.classes[place]
             ):
-                found.setdefault(place, one)
+                found.setdefault(place, value)
         return [found.get(place, name) for place, name in enumerate(self.classes)]
 
     def by_class(self, given: Mapping[str, T], kind: str) -> dict[str, T]:
-        """`given`, under the classes' own spellings."""
+        """Returns `given` keyed by the classes' own spellings, and refuses any other key."""
         found = {}
         for name, value in given.items():
             if (place := self.find(name)) is None:
@@ -204,6 +219,7 @@ class Task:
 
     @property
     def label_table(self) -> Bool[np.ndarray, "shots classes"]:
+        """Which classes each shot has, as a multi-hot matrix."""
         column = {name: index for index, name in enumerate(self.classes)}
         table = np.zeros((len(self.shots), len(column)), bool)
         for row, shot in zip(table, self.shots, strict=True):
@@ -212,7 +228,7 @@ class Task:
 
     @property
     def shots_share_classes(self) -> bool:
-        """False for multiple choice, where each shot's label is one of its own options."""
+        """Whether all shots choose among the classes, and not, as in a quiz, their own options."""
         classes = set(self.classes)
         return len(classes) > 1 and all(set(s.choices or classes) == classes for s in self.shots)
 
@@ -221,8 +237,8 @@ class Task:
         """The classes with no shot."""
         return set(self.classes) - set(_labels(self.shots, multi_label=self.multi_label))
 
-    def _describe(self) -> None:
-        """A mistyped label makes a class of its own, so show the rarest."""
+    def _log_labels(self) -> None:
+        """Logs the commonest and rarest labels, since a mistyped one makes a class of its own."""
         counts = Counter(_labels(self.shots, multi_label=self.multi_label)).most_common()
         shown = [f"{quote(label, 30)} {count}" for label, count in counts]
         if shown:
@@ -237,6 +253,7 @@ class Task:
 
 
 def _content(shot: Item) -> str:
+    """Returns a key that is equal for shots with the same fields, labels and choices."""
     labels = sorted({*map(label_key, (shot.label, *shot.labels))})
     return as_text([[*map(as_text, shot.fields.values())], labels, shot.choices])
 
@@ -245,16 +262,19 @@ def _labels(shots: Iterable[Item], *, multi_label: bool) -> list[str]:
     return [label for shot in shots for label in (shot.labels if multi_label else [shot.label])]
 
 
-def _check_several(shot: Item, classes: Sequence[str], spelling: Mapping[str, str]) -> Item:
+def _check_multi_label_shot(
+    shot: Item, classes: Sequence[str], spelling: Mapping[str, str]
+) -> Item:
     if shot.choices:
         raise InputError(f"{shot.where}: a row with several labels cannot have its own choices")
     if shot.is_empty:
         raise InputError(f"{shot.where}: the shot has an empty text")
-    each = (_check_shot(shot._replace(label=label), classes, spelling) for label in shot.labels)
-    return shot._replace(labels=tuple(dict.fromkeys(one.label for one in each)))
+    singles = (_check_shot(shot._replace(label=label), classes, spelling) for label in shot.labels)
+    return shot._replace(labels=tuple(dict.fromkeys(single.label for single in singles)))
 
 
 def _check_shot(shot: Item, classes: Sequence[str], spelling: Mapping[str, str]) -> Item:
+    """Returns the shot with its label spelt as in its choices, among which it must be."""
     key = label_key(shot.label)
     if not key or shot.is_empty:
         raise InputError(f"{shot.where}: the shot has an empty {'text' if key else 'label'}")

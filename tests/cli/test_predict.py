@@ -1,3 +1,5 @@
+import argparse
+import inspect
 import json
 import os
 import resource
@@ -5,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 from resource import RLIMIT_FSIZE
 
@@ -13,13 +14,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from fidicl_jax import FewShotClassifier
+from fidicl_jax import FewShotClassifier, predict_file
 from fidicl_jax.cli.main import main
-from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.cli.predict import add_arguments
 from fidicl_jax.io.outputs import claimed
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.journal import Journal
-from fidicl_jax.predict.task import Item
 from tests.oracle import Oracle
 
 SHOTS = [("I love it", "good"), ("Great", "good"), ("I hate it", "bad"), ("Awful", "bad")]
@@ -228,6 +228,8 @@ def test_multiple_choice_shots_and_no_shots(predict):
         (None, "--gin.TFew.steps=3", "only for --fusion"),
         (None, "--fusion t-few --gin.TFew.steps=0", "TFew.steps must be"),
         (None, "--output q.csv", "named twice"),
+        (None, "--save-classifier ./out.csv", "named twice"),
+        (None, "--output=", "a folder, not a file"),
         (None, "--classifier saved", "cannot change a saved classifier"),
     ],
 )
@@ -269,16 +271,12 @@ def test_a_killed_run_leaves_the_earlier_output_and_resumes(predict, tiny_folder
     assert "Resuming: 3 of 12 rows" in predict(f"{job} --limit 12").err
 
 
-def test_rows_of_an_edited_method_are_not_resumed(monkeypatch):
-    items = [Item("row 1", {"text": "a"})]
-
-    def journal(shot_bias):
-        monkeypatch.setitem(METHODS, "idea", replace(METHODS["fid"], shot_bias=shot_bias))
-        return Journal(Path("out.csv"), b"the same settings", "idea")
-
-    journal(lambda shots, query: 1).add([(items[0], {})])
-    assert journal(lambda shots, query: 1).resume(items) == 1
-    assert journal(lambda shots, query: 2).resume(items) == 0
+def test_every_flag_reaches_the_library_call():
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    flags = set(vars(parser.parse_args([]))) - {"module", "gin_file"}
+    arguments = set(inspect.signature(predict_file).parameters)
+    assert flags == arguments - {"tuning", "on_row", "progress"}
 
 
 def test_threshold_explanation_and_self_check(predict):

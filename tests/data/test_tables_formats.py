@@ -10,7 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fidicl_jax.data.tables import ReadOptions, lines, open_table, write_predictions
+from fidicl_jax.data.tables import (
+    ReadOptions,
+    lines,
+    open_table,
+    prediction_columns,
+    write_with_columns,
+)
 from fidicl_jax.data.tables.columns import unique_names
 from fidicl_jax.errors import FidiclWarning, InputError
 
@@ -133,7 +139,7 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     (folder / "_SUCCESS").touch()
     (folder / "day=01/.part.2.parquet.crc").write_bytes(b"crc")
     table = open_table(folder, TEXT)
-    with write_predictions(tmp_path / "out.parquet", table) as write:
+    with write_with_columns(tmp_path / "out.parquet", table, prediction_columns()) as write:
         for row in table:
             write(row, "x", None, None)
     assert pq.read_table(tmp_path / "out.parquet", columns=[*table.columns]).to_pydict() == {

@@ -1,3 +1,4 @@
+import csv
 import datetime
 
 import numpy as np
@@ -246,3 +247,13 @@ def test_a_published_file_with_no_header_and_no_quoting(data_dir):
     table = open_table(path, TEXT | LABEL, options=ReadOptions(columns=columns, quoting=False))
     assert len(table) == 892
     assert {label for _, label in pairs(table)} == {"-1", "0", "1", "2"}
+
+
+def test_a_long_cell_is_read_without_changing_the_csv_modules_limit(tmp_path):
+    limit = csv.field_size_limit(1000)
+    try:
+        (tmp_path / "long.csv").write_text(f"id,text\n1,{'a' * 200_000}\n")
+        [row] = open_table(tmp_path / "long.csv", {"text": ["text"]})
+        assert (len(row.values["text"]), csv.field_size_limit()) == (200_000, 1000)
+    finally:
+        csv.field_size_limit(limit)

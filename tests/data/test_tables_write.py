@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fidicl_jax.data.tables import check_output, open_table, write_predictions
+from fidicl_jax.data.tables import check_output, open_table, prediction_columns, write_with_columns
 from fidicl_jax.errors import FidiclWarning, InputError
 
 TEXT = {"text": ("text",)}
@@ -33,10 +33,10 @@ def jsonl(folder, rows):
 
 def predict(source, name):
     table, path = open_table(source, TEXT), source.with_name(name)
-    with write_predictions(path, table) as write:
+    with write_with_columns(path, table, prediction_columns()) as write:
         for row in table:
             if row.values["text"]:
-                write(row, "a", {"a": np.float32(-0.5), "b": -np.inf}, {"a": 1.0, "b": 0.0})
+                write(row, "a", {"a": -0.5, "b": -np.inf}, {"a": 1.0, "b": 0.0})
             else:
                 write(row, None, None, None)
     return path
@@ -130,7 +130,10 @@ def test_an_interrupted_run_leaves_the_earlier_file(tmp_path):
     source = jsonl(tmp_path, [{"text": "x"}])
     path = predict(source, "o.parquet")
     before, table = path.read_bytes(), open_table(source, TEXT)
-    with pytest.raises(KeyboardInterrupt), write_predictions(path, table) as write:
+    with (
+        pytest.raises(KeyboardInterrupt),
+        write_with_columns(path, table, prediction_columns()) as write,
+    ):
         write(next(iter(table)), None, None, None)
         raise KeyboardInterrupt
     assert path.read_bytes() == before

@@ -1,11 +1,10 @@
-"""Users' tables: delimited text, JSON, Parquet and workbooks in, predictions out."""
+"""Reads users' tables (delimited text, JSON, Parquet and workbooks), and writes predictions."""
 
 from fidicl_jax.data.tables.cells import as_text
 from fidicl_jax.data.tables.output import (
     Columns,
     check_output,
     prediction_columns,
-    write_predictions,
     write_with_columns,
 )
 from fidicl_jax.data.tables.source import ReadOptions, Row
@@ -20,6 +19,5 @@ __all__ = [
     "check_output",
     "open_table",
     "prediction_columns",
-    "write_predictions",
     "write_with_columns",
 ]

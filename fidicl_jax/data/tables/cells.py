@@ -1,4 +1,4 @@
-"""Cells of any type, as text or JSON."""
+"""Converts cells of any type to text or JSON."""
 
 import datetime
 import json
@@ -12,7 +12,7 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def as_text(value: Any) -> str:
-    """A cell as a person would type it. Text is never reinterpreted: "NA" and "01" stay."""
+    """Returns a cell as a person would type it. Text such as "NA" or "01" stays as it is."""
     match value:
         case np.number() | np.bool_():
             return as_text(value.item())
@@ -32,7 +32,7 @@ def as_text(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    """Strict JSON on one line. NaN and infinities, which JSON lacks, become null."""
+    """Returns strict JSON on one line. NaN and infinities, which JSON lacks, become null."""
     text = json.dumps(value, ensure_ascii=False, default=as_text)
     if "NaN" in text or "Infinity" in text:
         text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)

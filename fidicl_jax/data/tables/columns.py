@@ -1,4 +1,4 @@
-"""Matching a file's column names to the roles that the caller needs."""
+"""Matches a file's column names to the roles that the caller needs."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,12 +12,12 @@ _FLAGS = {"text": "--text-column", "label": "--label-column"}
 
 
 def name_key(name: Any) -> str:
-    """What is left of a name when case, outer spaces and the kind of word gap are ignored."""
+    """Normalises a column's name, so that "My Text", "my-text" and "my_text" are equal."""
     return re.sub(r"[\s_-]+", "_", as_text(name).strip().casefold())
 
 
 def unique_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str]:
-    """Keep the first use of each name; number its repeats, and name blanks by their position."""
+    """Keeps the first use of each name, numbers its repeats, and names blanks by position."""
     used = set(reserved)
     taken = used.union(names)
     result = []
@@ -37,19 +37,20 @@ def unique_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str
 
 
 def listing(names: Sequence[str], most: int = 16) -> str:
+    """Returns the first few names, quoted, for a message."""
     shown = ", ".join(quote(name, 30) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 @dataclass(frozen=True)
-class Roles:
-    """Each role's accepted column names, in order of preference."""
+class ColumnRoles:
+    """The column names accepted for each role, such as "text", in order of preference."""
 
     wanted: Mapping[str, Sequence[str]]
     optional: Mapping[str, Sequence[str]]
 
     def count(self, cells: Sequence[str]) -> tuple[int, int]:
-        """How many wanted and how many optional roles the cells would fill as a header."""
+        """Returns how many wanted and optional roles the cells would fill as a header."""
         keys = set(map(name_key, set(cells)))
         wanted, optional = (
             sum(not keys.isdisjoint(map(name_key, names)) for names in roles.values())
@@ -58,7 +59,7 @@ class Roles:
         return wanted, optional
 
     def locate(self, where: str, header: Sequence[str], hint: str = "") -> dict[str, int]:
-        """The position of each role's column. `hint` ends the message for a missing one."""
+        """Returns each role's column position. `hint` ends the error for a missing column."""
         keys = [name_key(name) for name in header]
         found = {}
         for role, names in {**self.optional, **self.wanted}.items():

@@ -1,4 +1,4 @@
-"""Where a table's bytes are: in a file, perhaps compressed, in a folder, or on standard input."""
+"""Finds a table's bytes: in a file, perhaps compressed, in a folder, or on standard input."""
 
 import bz2
 import gzip
@@ -24,7 +24,8 @@ STDIN = Path("-")
 def _open_zipped(path: Path) -> Iterator[IO[bytes]]:
     with zipfile.ZipFile(path) as archive:
         # The Finder adds the folder __MACOSX.
-        names = [n for n in archive.namelist() if not (n.endswith("/") or n.startswith("__MACOSX"))]
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+        names = [name for name in names if not name.endswith("/")]
         if len(names) != 1:
             raise InputError(f"{path}: the archive holds {len(names)} files, not one; unpack it")
         try:
@@ -66,13 +67,13 @@ _SIGNATURES: dict[bytes | tuple[bytes, ...], tuple[str, list[str]]] = {
 
 
 @dataclass(frozen=True)
-class File:
-    """Bytes that can be read many times. As text, it is the name to use in messages."""
+class TableFile:
+    """A table's bytes, which can be read many times. `str()` gives its name for messages."""
 
     name: str
     path: Path
     format: str
-    packed: str = ""  # a key of `COMPRESSIONS`
+    compression: str = ""  # a key of `COMPRESSIONS`
     copy: IO[bytes] | None = field(default=None, repr=False)  # deleted with the last reference
 
     def __str__(self) -> str:
@@ -80,11 +81,11 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        if not self.packed:
+        if not self.compression:
             with self.path.open("rb") as stream:
                 yield stream
             return
-        kind = COMPRESSIONS[self.packed]
+        kind = COMPRESSIONS[self.compression]
         try:
             with kind.open(self.path) as stream:
                 yield stream
@@ -95,20 +96,23 @@ class File:
             raise InputError(f"{self}: not a whole {kind.name} file ({cause})") from None
 
     def misnamed(self) -> InputError | None:
-        """The error to give instead of a reader's, if the first bytes show another format."""
+        """Returns a better error than the reader's, if the first bytes show another format."""
         if self.path.is_dir():
             return None
         with self.path.open("rb") as stream:
             start = stream.read(32)
-        unpacked = bool(self.packed) and start.startswith(COMPRESSIONS[self.packed].signature)
+        unpacked = bool(self.compression) and start.startswith(
+            COMPRESSIONS[self.compression].signature
+        )
         if unpacked:
             with self.open() as stream:
                 start = stream.read(32)
         for signature, (kind, formats) in _SIGNATURES.items():
             if start.startswith(signature) and (
-                self.format not in formats or bool(self.packed) != unpacked
+                self.format not in formats or bool(self.compression) != unpacked
             ):
-                names = [name + self.packed * unpacked for name in formats[:2]]
+                ending = self.compression if unpacked else ""
+                names = [name + ending for name in formats[:2]]
                 remedy = (
                     f"end its name in .{' or .'.join(names)}, or pass --format {names[0]}"
                     if names
@@ -118,17 +122,17 @@ class File:
         return None
 
 
-def find_file(path: Path, stated: str | None) -> File:
-    """The format is the one stated, or else the end of the name. A pipe holds CSV by default."""
+def find_file(path: Path, stated: str | None) -> TableFile:
+    """Finds a file and its format: the `stated` one, its suffix, or CSV for a nameless pipe."""
     piped = path == STDIN or path.is_fifo()
     if not (piped or path.is_file() or path.is_dir()):
         raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
     ending = f".{stated or path.name}".lower()
     names = ending, path.name.lower()
-    packed = next((end for name in names for end in COMPRESSIONS if name.endswith(end)), "")
-    kind = ending.removesuffix(packed).rpartition(".")[2]
+    compression = next((end for name in names for end in COMPRESSIONS if name.endswith(end)), "")
+    kind = ending.removesuffix(compression).rpartition(".")[2]
     if not piped:
-        return File(str(path), path, "parquet" if path.is_dir() else kind, packed)
+        return TableFile(str(path), path, "parquet" if path.is_dir() else kind, compression)
     if path == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("'-' means standard input, but nothing is piped into it")
@@ -136,11 +140,13 @@ def find_file(path: Path, stated: str | None) -> File:
     else:
         with path.open("rb") as stream:
             name, copy = str(path), _spool(stream)
-    return File(name, Path(copy.name), kind if stated or path.suffix else "csv", packed, copy)
+    return TableFile(
+        name, Path(copy.name), kind if stated or path.suffix else "csv", compression, copy
+    )
 
 
 def _spool(stream: IO[bytes]) -> IO[bytes]:
-    """A pipe can be read only once, and a table is read several times."""
+    """Copies a pipe to a temporary file, since a table is read several times."""
     copy = tempfile.NamedTemporaryFile(prefix="fidicl-")  # noqa: SIM115
     try:
         shutil.copyfileobj(stream, copy)

@@ -1,4 +1,4 @@
-"""What delimited files and sheets share: a header somewhere near the top, then rows of cells."""
+"""Turns the rows of cells in a delimited file or a sheet into rows with named cells."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from fidicl_jax.data.tables.cells import as_text, is_blank
 from fidicl_jax.data.tables.columns import listing, name_key, unique_names
 from fidicl_jax.data.tables.header import NUMBER
-from fidicl_jax.data.tables.source import Row, Source
+from fidicl_jax.data.tables.source import Row, TableSource
 from fidicl_jax.errors import InputError, quote
 
 
-class Record(NamedTuple):
+class GridRow(NamedTuple):
+    """A row's cells by position, before the header names them."""
+
     where: str
     cells: Sequence[Any]
 
@@ -22,13 +24,13 @@ class Record(NamedTuple):
 
 def grid_source(
     header: Sequence[str],
-    records: Callable[[], Iterator[Record]],
+    records: Callable[[], Iterator[GridRow]],
     notes: dict[str, str],
     surplus_remedy: str,
     *,
     sheet: bool = False,
-) -> Source:
-    """Name the cells of `records`, which leaves out the header and the empty rows.
+) -> TableSource:
+    """Names the cells of `records`, which yields neither the header nor empty rows.
 
     In a `sheet`, a short row is no sign of damage: its empty cells are just not stored.
     """
@@ -68,11 +70,11 @@ def grid_source(
                 )
             yield Row(where, dict(zip(names, cells, strict=False)))
 
-    return Source(rows, header, notes=notes, missing="")
+    return TableSource(rows, header, notes=notes, missing="")
 
 
-def headerless(columns: Sequence[str], records: Iterator[Record]) -> Iterator[Record]:
-    """The records of a file whose names were given. Should it have a header, that is no row."""
+def headerless(columns: Sequence[str], records: Iterator[GridRow]) -> Iterator[GridRow]:
+    """Yields the rows of a file whose column names were given, without any header it has."""
     keys = [name_key(name) for name in columns]
     for first in islice(records, 1):
         own = [name_key(cell) for cell in first.cells]
@@ -87,7 +89,7 @@ def headerless(columns: Sequence[str], records: Iterator[Record]) -> Iterator[Re
     yield from records
 
 
-def title_note(header: Record, above: int) -> dict[str, str]:
-    """Rows above the header are usually a title, but the user should know they were left out."""
+def title_note(header: GridRow, above: int) -> dict[str, str]:
+    """Returns a warning that rows above the header, usually a title, were left out."""
     note = f"{header.where}: taken as the header; skipped {above} non-empty row(s) above it"
     return {"title": note} if above else {}

@@ -1,11 +1,11 @@
-"""Which row is the header: the first with the wanted names that is no row of a table above it."""
+"""Finds the header: the first row with the wanted names that is not data of a table above it."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fidicl_jax.data.tables.columns import Roles, name_key
+from fidicl_jax.data.tables.columns import ColumnRoles, name_key
 
 HEADER_SEARCH_ROWS = 100
 _NO_HEADER_HINT = ". If the file has no header, pass --columns (--query-columns for queries alone)"
@@ -14,7 +14,7 @@ _CAPTION = re.compile(r"\b\d|:( |$)")  # "Exported:", "March 2024"
 _ID = re.compile(r"(.*_)?id|index|no\.?|#")
 
 
-class Candidate(NamedTuple):
+class HeaderCandidate(NamedTuple):
     """A non-empty row near the top. A quoted cell may span several lines."""
 
     start: int
@@ -23,16 +23,16 @@ class Candidate(NamedTuple):
 
 
 class Header(NamedTuple):
-    reading: int
-    row: Candidate
-    matched: int  # wanted roles
+    reading: int  # the index of the separator that found it
+    row: HeaderCandidate
+    matched: int  # the number of wanted roles that it names
     hint: str  # ends the message for a missing column
 
 
-def find_header(roles: Roles, readings: Sequence[Sequence[Candidate]]) -> Header:
-    """`readings` are the same lines, split at each possible separator. One has a row at least.
+def find_header(roles: ColumnRoles, readings: Sequence[Sequence[HeaderCandidate]]) -> Header:
+    """Returns the header or, if no row can be one, the nearest miss, for the error message.
 
-    If no row can be the header, this gives the nearest miss, for the message.
+    `readings` holds the same lines split at each possible separator. At least one has a row.
     """
     counted = [
         (reading, row, *roles.count(row.names))
@@ -40,7 +40,7 @@ def find_header(roles: Roles, readings: Sequence[Sequence[Candidate]]) -> Header
         for row in rows
     ]
 
-    def rank(entry: tuple[int, Candidate, int, int]) -> tuple[int, ...]:
+    def rank(entry: tuple[int, HeaderCandidate, int, int]) -> tuple[int, ...]:
         _, row, wanted, optional = entry
         # For the message: among rows with none of the names, several single words beat a title.
         words = bool(roles.wanted) and not wanted and sum(map(str.isidentifier, row.names)) > 1
@@ -61,10 +61,11 @@ def find_header(roles: Roles, readings: Sequence[Sequence[Candidate]]) -> Header
     return Header(reading, row, wanted, hint)
 
 
-def _is_data(rows: Sequence[Candidate], line: int, sure: bool, *, own: bool) -> bool:
-    """Whether the row at `line` continues a table. A title is narrower than what it heads.
+def _is_data(rows: Sequence[HeaderCandidate], line: int, sure: bool, *, own: bool) -> bool:
+    """Whether the row at `line` is data of a table above it, and so cannot be the header.
 
-    `sure` says that it holds two of the names, and `own` that it does so in this reading.
+    Narrower rows above it count as a title. `sure` says that the row holds two of the accepted
+    names, and `own` that `rows` is the reading in which it holds them.
     """
     index = bisect_right(rows, line, key=lambda row: row.start) - 1
     if index < 1 or line >= rows[index].stop:
@@ -84,8 +85,8 @@ def _is_data(rows: Sequence[Candidate], line: int, sure: bool, *, own: bool) -> 
     return not apart or any(_shares_value(row, other) for other in below)
 
 
-def _names_ids(row: Candidate, below: Sequence[Candidate]) -> bool:
-    """A row of data would have a number where this one has a name such as `id`."""
+def _names_ids(row: HeaderCandidate, below: Sequence[HeaderCandidate]) -> bool:
+    """Whether `row` has a name such as `id` over a column of numbers, as only a header would."""
     return bool(below) and any(
         _ID.fullmatch(name_key(name))
         and all(NUMBER.fullmatch("".join(other.names[column : column + 1])) for other in below)
@@ -93,12 +94,13 @@ def _names_ids(row: Candidate, below: Sequence[Candidate]) -> bool:
     )
 
 
-def _width(row: Candidate) -> int:
+def _width(row: HeaderCandidate) -> int:
     filled = sum(map(bool, row.names))
     return filled + (filled > 1 and not row.names[0])  # pandas gives its index no name
 
 
-def _could_head(above: Candidate, row: Candidate) -> bool:
+def _could_head(above: HeaderCandidate, row: HeaderCandidate) -> bool:
+    """Whether `above` looks like the column names of `row`, and not like a title."""
     names = list(filter(None, above.names))
     if len(above.names) != len(row.names) or any(map(_CAPTION.search, names)):
         return False
@@ -108,7 +110,7 @@ def _could_head(above: Candidate, row: Candidate) -> bool:
     )
 
 
-def _shares_value(row: Candidate, other: Candidate) -> bool:
-    """Some cells are the same, but not all, as they would be in a repeated header."""
+def _shares_value(row: HeaderCandidate, other: HeaderCandidate) -> bool:
+    """Whether some cells are equal but not all of them, which would be a repeated header."""
     pairs = zip(row.names, other.names, strict=False)
     return len({name_key(ours) == name_key(theirs) for ours, theirs in pairs if ours}) > 1

@@ -1,19 +1,19 @@
-"""JSON: an object a line, an array of objects, or one object that holds the table."""
+"""Reads JSON: an object a line, an array of objects, or one object that holds the table."""
 
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fidicl_jax.data.tables.columns import Roles
-from fidicl_jax.data.tables.file import File
+from fidicl_jax.data.tables.columns import ColumnRoles
+from fidicl_jax.data.tables.file import TableFile
 from fidicl_jax.data.tables.jsonshapes import object_rows
 from fidicl_jax.data.tables.jsonstream import JsonStream
 from fidicl_jax.data.tables.lines import open_text
-from fidicl_jax.data.tables.source import ReadOptions, Row, Source
+from fidicl_jax.data.tables.source import ReadOptions, Row, TableSource
 from fidicl_jax.errors import InputError, quote
 
 
-def open_jsonl(file: File, roles: Roles, options: ReadOptions) -> Source:
+def open_json(file: TableFile, roles: ColumnRoles, options: ReadOptions) -> TableSource:
     with file.open() as raw:
         # JSON is always Unicode, and its first bytes tell which form, so the rest can stream.
         encoding = options.encoding or json.detect_encoding(raw.read(4))
@@ -36,14 +36,14 @@ def open_jsonl(file: File, roles: Roles, options: ReadOptions) -> Source:
                 if table is None:
                     yield row
                 else:
-                    yield from (_row(f"{file}, row {n}", each) for n, each in enumerate(table, 1))
+                    yield from (_row(f"{file}, row {n}", cells) for n, cells in enumerate(table, 1))
             first = False
 
     def rows() -> Iterator[Row]:
         with open_text(file, encoding, newline=None) as text:
             yield from (row for row in values(JsonStream(str(file), text)) if row.values)
 
-    return Source(rows, notes=notes)
+    return TableSource(rows, notes=notes)
 
 
 def _row(where: str, value: Any, columns: Sequence[str] | None = None) -> Row:

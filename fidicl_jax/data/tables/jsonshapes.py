@@ -1,9 +1,9 @@
-"""The ways in which one JSON object holds a whole table, most of them from pandas' `to_json`."""
+"""Finds the rows in one JSON object that holds a whole table, as pandas' `to_json` writes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fidicl_jax.data.tables.columns import Roles, listing, unique_names
+from fidicl_jax.data.tables.columns import ColumnRoles, listing, unique_names
 from fidicl_jax.errors import InputError, quote
 
 _Rows = Iterable[dict[str, Any]]
@@ -11,11 +11,12 @@ _REMEDY = "save an array of rows (orient='records' in pandas)"
 
 
 def object_rows(
-    name: str, whole: dict[str, Any], roles: Roles, notes: dict[str, str], *, document: bool
+    name: str, whole: dict[str, Any], roles: ColumnRoles, notes: dict[str, str], *, document: bool
 ) -> _Rows | None:
-    """The rows in a file's only object, or None if it is itself a row.
+    """Returns the rows in a file's only object, or None if it is itself a row.
 
-    Unless the file is named as a `document`, a row is the likelier, so only pandas' marks count.
+    `document` says that the file's name ends in .json. In JSON Lines a lone object is likely to
+    be a row, so there it counts as a table only in the shapes that pandas writes.
     """
     parts = list(whole.values())
     if not parts:
@@ -71,6 +72,7 @@ def _numbered(keys: Iterable[str]) -> bool:
 
 
 def _split(name: str, columns: list[Any], data: list[Any], index: Any) -> _Rows:
+    """Returns the rows of pandas' `orient="split"`."""
     names = unique_names([str(column) for column in columns])
     for number, cells in enumerate(data, 1):
         if not isinstance(cells, list) or len(cells) != len(names):
@@ -80,7 +82,7 @@ def _split(name: str, columns: list[Any], data: list[Any], index: Any) -> _Rows:
 
 
 def _indexed(index: Sequence[Any], rows: _Rows) -> Iterator[dict[str, Any]]:
-    """An index other than 0, 1, 2... is the rows' ids, and becomes the first column."""
+    """Yields the rows, with the index as their first column unless it is just 0, 1, 2..."""
     if all(str(key) == str(position) for position, key in enumerate(index)):
         yield from rows
         return

@@ -1,4 +1,4 @@
-"""The values in a JSON text, one at a time. The standard library parses each."""
+"""Reads the values in a JSON text one at a time. The standard library parses each."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _ESCAPED_HALF = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class JsonStream:
-    """Unlike ijson, it takes Python's NaN and long integers, and keeps count of the lines."""
+    """A streaming reader that counts lines and, unlike ijson, takes NaN and long integers."""
 
     def __init__(self, name: str, file: IO[str]) -> None:
         self._name, self._file = name, file
@@ -30,14 +30,14 @@ class JsonStream:
         return f"{self._name}, line {self._line}"
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Returns the next character that is not a space, or "" at the end."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read():
                 return self._text[self._at : self._at + 1]
 
     def value(self, *, document: bool = False) -> Any:
-        """The value that starts here. A `document` may be a whole table, so it can be larger."""
+        """Reads the next value. A `document` may be a whole table, so it can be larger."""
         while True:
             start = self._at
             try:
@@ -68,7 +68,7 @@ class JsonStream:
         return value
 
     def items(self) -> Iterator[tuple[str, Any]]:
-        """The place and value of each item of the array that starts here."""
+        """Yields the place and value of each item of the array that starts here."""
         self._at += 1
         number = 0
         while (mark := self.peek()) != "]":
@@ -86,7 +86,7 @@ class JsonStream:
         self._at = to
 
     def _read(self) -> bool:
-        """Doubling what is held keeps the parsing of a long value linear."""
+        """Reads on, unless at the end. The buffer doubles, so a long value takes linear time."""
         if block := self._file.read(max(_BLOCK, len(self._text) - self._at)):
             self._text, self._at = self._text[self._at :] + block, 0
             if not block.isascii() and (bad := SURROGATE.search(self._text)):

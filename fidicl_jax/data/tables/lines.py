@@ -1,4 +1,4 @@
-"""Text files: their encoding, and their lines, one at a time and bounded in size."""
+"""Finds a text file's encoding, and reads its lines one at a time, each bounded in size."""
 
 import io
 import logging
@@ -10,7 +10,7 @@ from typing import IO
 
 from bs4 import UnicodeDammit
 
-from fidicl_jax.data.tables.file import File
+from fidicl_jax.data.tables.file import TableFile
 from fidicl_jax.data.tables.source import MAX_ROW_CHARACTERS, check_row_size
 from fidicl_jax.errors import InputError, quote
 
@@ -24,8 +24,8 @@ _NOT_ASCII = bytes(range(128, 256))
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
-def text_encoding(file: File, notes: dict[str, str]) -> str:
-    """ASCII is the same in both encodings, so the sample starts at the first block that is not."""
+def text_encoding(file: TableFile, notes: dict[str, str]) -> str:
+    """Tells Unicode from Windows-1252, by a sample from the first block that is not ASCII."""
     with file.open() as raw:
         blocks = iter(partial(raw.read, _BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii()), b"")
@@ -48,8 +48,8 @@ def undecodable(where: str, encoding: str) -> InputError:
 
 
 @contextmanager
-def open_text(file: File, encoding: str, newline: str | None) -> Iterator[IO[str]]:
-    """Bad bytes become surrogates, which defers the failure from their block to their line."""
+def open_text(file: TableFile, encoding: str, newline: str | None) -> Iterator[IO[str]]:
+    """Opens a file as text. Bad bytes become surrogates, so that an error can name their line."""
     with file.open() as raw:
         try:
             text = io.TextIOWrapper(raw, encoding, "surrogateescape", newline)
@@ -62,8 +62,8 @@ def open_text(file: File, encoding: str, newline: str | None) -> Iterator[IO[str
             raise undecodable(str(file), encoding) from None
 
 
-def read_lines(file: File, encoding: str) -> Iterator[str]:
-    """Lines with their endings. Joined files have byte-order marks inside, so all are dropped."""
+def read_lines(file: TableFile, encoding: str) -> Iterator[str]:
+    """Yields lines with their endings, and without the byte-order marks of joined files."""
     with open_text(file, encoding, newline="") as text:
         lines = iter(partial(text.readline, MAX_ROW_CHARACTERS + 1), "")
         for number, line in enumerate(lines, 1):

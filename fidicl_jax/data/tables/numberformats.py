@@ -1,4 +1,4 @@
-"""Excel's number formats that pad with zeros, by which the number 123 is the id 00123."""
+"""Applies Excel's number formats that pad with zeros, which show the number 123 as 00123."""
 
 import re
 
@@ -8,7 +8,7 @@ _TOKEN = re.compile(r'\[[^\]]*\]|[_*].|\\(.)|"([^"]*)"|(.)')
 
 
 def zero_pattern(code: str) -> str:
-    """Such a format (00000, 000-00-0000) as its text and places for digits. Nothing for others."""
+    """Returns a pattern for `padded` from a format like 000-00-0000, or "" for other formats."""
     tokens = _TOKEN.findall(code.partition(";")[0])
     codes = "".join(bare for _, _, bare in tokens)
     if (
@@ -17,10 +17,11 @@ def zero_pattern(code: str) -> str:
         or re.search(r"\[[<>=]", code)
     ):
         return ""
-    return "".join(_DIGIT if bare == "0" else one + text + bare for one, text, bare in tokens)
+    return "".join(_DIGIT if token[-1] == "0" else "".join(token) for token in tokens)
 
 
 def padded(pattern: str, number: int) -> str:
+    """Returns `number` as a spreadsheet shows it in this pattern."""
     first, *parts = pattern.split(_DIGIT)
     digits = str(number).zfill(len(parts))
     extra = len(digits) - len(parts)  # digits that the pattern has no place for come first

@@ -1,4 +1,4 @@
-"""Parquet, read and written a few rows at a time."""
+"""Reads and writes Parquet, a few rows at a time."""
 
 import datetime
 import re
@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fidicl_jax.data.tables.cells import as_text
-from fidicl_jax.data.tables.columns import Roles, unique_names
-from fidicl_jax.data.tables.file import File
-from fidicl_jax.data.tables.source import ReadOptions, Row, Source, check_row_size
+from fidicl_jax.data.tables.columns import ColumnRoles, unique_names
+from fidicl_jax.data.tables.file import TableFile
+from fidicl_jax.data.tables.source import ReadOptions, Row, TableSource, check_row_size
 from fidicl_jax.errors import InputError, quote
 
 _SUFFIXES = (".parquet", ".parq", ".pq", "")
@@ -32,7 +32,7 @@ _TYPES = {
 _TEXTS = pa.list_(pa.string())
 
 
-def open_parquet(file: File, roles: Roles, options: ReadOptions) -> Source:
+def open_parquet(file: TableFile, roles: ColumnRoles, options: ReadOptions) -> TableSource:
     notes: dict[str, str] = {}
     parts = _parts(file, notes) if file.path.is_dir() else {file: {}}
     schemas = list(map(_schema, parts))
@@ -52,46 +52,46 @@ def open_parquet(file: File, roles: Roles, options: ReadOptions) -> Source:
             with _reading(part) as reader:
                 names = unique_names(reader.schema_arrow.names)
                 for batch in reader.iter_batches(_READ_ROWS, use_threads=False):
-                    columns = [each.cast(_carrier(each.type)).to_pylist() for each in batch.columns]
+                    columns = [_values(column) for column in batch.columns]
                     for cells in zip(*columns, strict=True):
                         number += 1
                         values = dict(zip(names, cells, strict=True))
                         yield Row(f"{part}, row {number}", partition | values)
 
-    return Source(rows, schema.names, schema, notes)
+    return TableSource(rows, schema.names, schema, notes)
 
 
-def _parts(folder: File, notes: dict[str, str]) -> dict[File, dict[str, str | None]]:
-    """A folder's files in order, each with the cells that its subfolders name (`year=2024`)."""
+def _parts(folder: TableFile, notes: dict[str, str]) -> dict[TableFile, dict[str, str | None]]:
+    """Returns a folder's files in order, with the cells that subfolders name (`year=2024`)."""
     if any((folder.path / log).exists() for log in ("_delta_log", ".hoodie")):
         raise InputError(
             f"{folder}: a Delta or Hudi table, whose files hold deleted rows too; "
             "export it as plain Parquet"
         )
-    parts: dict[File, dict[str, str | None]] = {}
-    for path in sorted(folder.path.rglob("*"), key=_natural):
+    parts: dict[TableFile, dict[str, str | None]] = {}
+    for path in sorted(folder.path.rglob("*"), key=_natural_order):
         *above, name = path.relative_to(folder.path).parts
-        hidden = any(each[0] in "._" and "=" not in each for each in [*above, name])
+        hidden = any(part[0] in "._" and "=" not in part for part in [*above, name])
         if hidden or path.is_dir():  # such as Spark's _SUCCESS and .crc files
             continue
         if path.suffix.lower() not in _SUFFIXES:
             notes.setdefault("other", f"{folder}: only Parquet files are read, so not {name}")
             continue
-        pairs = (map(unquote, each.split("=", 1)) for each in above if "=" in each)
+        pairs = (map(unquote, part.split("=", 1)) for part in above if "=" in part)
         partition = {key: None if value == _NO_PARTITION else value for key, value in pairs}
-        parts[File(str(path), path, "parquet")] = partition
+        parts[TableFile(str(path), path, "parquet")] = partition
     if not parts:
         raise InputError(f"{folder}: a folder with no Parquet files; name one file in it")
     return parts
 
 
-def _natural(path: Path) -> list[Any]:
-    """Dask's part.10 comes after its part.9."""
+def _natural_order(path: Path) -> list[Any]:
+    """Returns a sort key that puts Dask's part.10 after its part.9."""
     pieces = re.split(r"(\d+)", str(path))
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
-def _schema(file: File) -> pa.Schema:
+def _schema(file: TableFile) -> pa.Schema:
     with _reading(file) as reader:
         for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
             # The footer gives only the mean size, in bytes, of which a character takes up to four.
@@ -100,24 +100,28 @@ def _schema(file: File) -> pa.Schema:
 
 
 @contextmanager
-def _reading(path: File) -> Iterator[pq.ParquetFile]:
+def _reading(file: TableFile) -> Iterator[pq.ParquetFile]:
     try:
         # Without a buffer, or with prefetching, a whole row group is read at once.
         with (
-            path.open() as stream,
-            pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False) as file,
+            file.open() as stream,
+            pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False) as reader,
         ):
-            yield file
+            yield reader
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
-            f"{path}: not a readable Parquet file ({quote(str(error), 120)})"
+            f"{file}: not a readable Parquet file ({quote(str(error), 120)})"
         ) from None
 
 
-def _carrier(kind: pa.DataType) -> pa.DataType:
-    """The type in which a column passes through Python values and back unharmed."""
+def _values(column: pa.Array) -> list[Any]:
+    return column.cast(_lossless_type(column.type)).to_pylist()
+
+
+def _lossless_type(kind: pa.DataType) -> pa.DataType:
+    """Returns the type in which a column passes through Python values and back unharmed."""
     if pa.types.is_dictionary(kind):
         return kind.value_type
     if getattr(kind, "unit", None) == "ns":  # Python's times stop at microseconds
@@ -126,7 +130,7 @@ def _carrier(kind: pa.DataType) -> pa.DataType:
 
 
 def infer_types(width: int, rows: Iterator[Sequence[Any]]) -> list[pa.DataType]:
-    """For each column, the type that holds all of its values exactly; text where none does."""
+    """Returns for each column a type that holds all of its values exactly, or else text."""
     kinds: list[set[Any]] = [set() for _ in range(width)]
     for cells in rows:
         for seen, cell in zip(kinds, cells, strict=True):
@@ -153,7 +157,8 @@ def _common_type(kinds: set[Any]) -> pa.DataType:
 
 
 @contextmanager
-def write_parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[Sequence[Any]], None]]:
+def write_parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[Sequence[Any]], object]]:
+    """Yields a function that takes one row's cells. Row groups are bounded in size."""
     pending: list[Sequence[Any]] = []
     size = 0
 
@@ -180,4 +185,4 @@ def write_parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[Sequence[
 def _array(cells: Sequence[Any], kind: pa.DataType) -> pa.Array:
     if kind == pa.string():
         cells = [None if cell is None else as_text(cell) for cell in cells]
-    return pa.array(cells, _carrier(kind)).cast(kind)
+    return pa.array(cells, _lossless_type(kind)).cast(kind)

@@ -1,4 +1,4 @@
-"""The sheets of xlsx and ods files, through calamine, and what must be done before it reads them.
+"""Reads the sheets of xlsx and ods files with calamine, and works around two of its limits.
 
 It knows no number formats, so the id 00123 would become 123. And it holds a sheet as one
 rectangle, so a stray cell far from the table would take gigabytes and abort the process.
@@ -22,8 +22,8 @@ from fidicl_jax.data.tables.source import Cells, Sheet
 from fidicl_jax.errors import InputError, quote
 
 MAX_EMPTY_CELLS = 10_000_000  # calamine takes 64 bytes for each
-_SPARSE = 100_000  # empty cells from which an xlsx sheet is worth packing
-_LETTERS = [bytes(each) for n in (1, 2, 3) for each in product(ascii_uppercase.encode(), repeat=n)]
+_SPARSE = 100_000  # empty cells from which an xlsx sheet is worth compacting
+_LETTERS = [bytes(name) for n in (1, 2, 3) for name in product(ascii_uppercase.encode(), repeat=n)]
 _COLUMNS = {letters: index for index, letters in enumerate(_LETTERS)}
 # The address of an xlsx cell. It lies in a tag, and one that closes itself has no content.
 _ADDRESS = re.compile(rb""" r=["']([A-Z]{1,3})(\d+)["'](?=[^<>]*(?<!/)>(?!</c>))""")
@@ -35,7 +35,7 @@ _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 class _Prepared(NamedTuple):
-    """A workbook's bytes. If it was packed, `rows` and `columns` say where each one was."""
+    """A workbook's bytes, and the original number of each row and column that is in them."""
 
     data: bytes
     rows: Sequence[int] = range(2**32)
@@ -63,8 +63,8 @@ def zipped_sheets(name: str, data: bytes, notes: dict[str, str]) -> list[Sheet]:
                     yield prepared.rows[index], columns, cells
 
     return [
-        Sheet(each.name, each.visible == SheetVisibleEnum.Visible, rows(each.name))
-        for each in book.sheets_metadata
+        Sheet(sheet.name, sheet.visible == SheetVisibleEnum.Visible, rows(sheet.name))
+        for sheet in book.sheets_metadata
     ]
 
 
@@ -78,6 +78,7 @@ def _check_span(where: str, rows: int, columns: int, filled: int) -> None:
 
 
 def _check_ods(name: str, content: IO[bytes], notes: dict[str, str]) -> None:
+    """Refuses a sheet that is too sparse, and notes numbers that will lose leading zeros."""
     row = height = width = filled = 0
     for _, element in ElementTree.iterparse(content):
         if element.tag == f"{_ODS}table-row":
@@ -103,7 +104,7 @@ def _check_ods(name: str, content: IO[bytes], notes: dict[str, str]) -> None:
 
 
 def _prepare_xlsx(name: str, package: zipfile.ZipFile) -> _Prepared | None:
-    """A copy with padded numbers as text and no empty rows or columns, if it would differ."""
+    """Returns a copy with padded numbers as text and no empty rows or columns, if needed."""
     sheets = {
         part: _used(package, part)
         for part in package.namelist()
@@ -138,11 +139,12 @@ def _prepare_xlsx(name: str, package: zipfile.ZipFile) -> _Prepared | None:
                     if part in sheets and sparse:
                         block = _ADDRESS.sub(moved, block)
                     target.write(block)
-    return _Prepared(copy.getvalue(), *([all_rows, all_columns] if sparse else []))
+    data = copy.getvalue()
+    return _Prepared(data, all_rows, all_columns) if sparse else _Prepared(data)
 
 
 def _used(package: zipfile.ZipFile, part: str) -> tuple[set[int], set[int], int]:
-    """The rows (from 1) and columns that hold something, and the number of such cells."""
+    """Returns the rows (from 1) and columns that hold something, and the number of such cells."""
     rows: set[bytes] = set()
     columns: set[bytes] = set()
     filled = 0
@@ -156,7 +158,7 @@ def _used(package: zipfile.ZipFile, part: str) -> tuple[set[int], set[int], int]
 
 
 def _blocks(package: zipfile.ZipFile, part: str) -> Iterator[bytes]:
-    """Each ends between two cells, unless it holds none."""
+    """Yields a part's XML in blocks that never split a cell."""
     rest = b""
     with package.open(part) as stream:
         while block := stream.read(1 << 20):
@@ -167,15 +169,15 @@ def _blocks(package: zipfile.ZipFile, part: str) -> Iterator[bytes]:
 
 
 def _zero_patterns(package: zipfile.ZipFile) -> dict[bytes, str]:
-    """By the number of each cell style that pads with zeros."""
+    """Returns the pattern of each cell style that pads with zeros, by the style's number."""
     if "xl/styles.xml" not in package.namelist():
         return {}
     styles = ElementTree.fromstring(package.read("xl/styles.xml"))
     formats = {
-        each.get("numFmtId"): zero_pattern(each.get("formatCode", ""))
-        for each in styles.iterfind("{*}numFmts/{*}numFmt")
+        element.get("numFmtId"): zero_pattern(element.get("formatCode", ""))
+        for element in styles.iterfind("{*}numFmts/{*}numFmt")
     }
-    used = (formats.get(each.get("numFmtId")) for each in styles.iterfind("{*}cellXfs/{*}xf"))
+    used = (formats.get(style.get("numFmtId")) for style in styles.iterfind("{*}cellXfs/{*}xf"))
     return {b"%d" % index: pattern for index, pattern in enumerate(used) if pattern}
 
 

@@ -1,4 +1,4 @@
-"""What the reader of each format takes and gives."""
+"""The types that every format's reader takes and returns, and the limits on a table's size."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ MAX_COLUMNS = 16_384  # as in Excel
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """What a file cannot say about itself. A format ignores the options it has no use for."""
+    """The user's options for reading a file. A format ignores those that it has no use for."""
 
     encoding: str | None = None
     separator: str | None = None  # "tab" and "\\t" mean a tab
-    columns: tuple[str, ...] | None = None  # names for a file with no header
+    columns: Sequence[str] | None = None  # names for a file with no header
     quoting: bool = True
     sheet: str | None = None
     format: str | None = None  # such as "jsonl" or "csv.gz", in place of the end of the name
@@ -39,7 +39,7 @@ class Sheet(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     """An opened file. Each call of `rows` reads it from the start."""
 
     rows: Callable[[], Iterator[Row]]

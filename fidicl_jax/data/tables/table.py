@@ -1,4 +1,4 @@
-"""Opening a table: one pass that finds every fault before any model time is spent."""
+"""Opens a table, with one pass that finds every fault before any model time is spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.data.tables.cells import is_blank
-from fidicl_jax.data.tables.columns import Roles, unique_names
+from fidicl_jax.data.tables.columns import ColumnRoles, unique_names
 from fidicl_jax.data.tables.delimited import open_delimited
-from fidicl_jax.data.tables.file import COMPRESSIONS, File, find_file
-from fidicl_jax.data.tables.jsonl import open_jsonl
+from fidicl_jax.data.tables.file import COMPRESSIONS, TableFile, find_file
+from fidicl_jax.data.tables.jsonl import open_json
 from fidicl_jax.data.tables.parquet import open_parquet
-from fidicl_jax.data.tables.source import ReadOptions, Row, Source, check_row_size, check_width
-from fidicl_jax.data.tables.xlsx import open_xlsx
+from fidicl_jax.data.tables.source import ReadOptions, Row, TableSource, check_row_size, check_width
+from fidicl_jax.data.tables.workbook import open_workbook
 from fidicl_jax.errors import InputError, quote, warn
 
 _READERS = {
     **dict.fromkeys(["csv", "tsv", "txt"], open_delimited),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], open_jsonl),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], open_json),
     "parquet": open_parquet,
-    **dict.fromkeys(["xlsx", "xlsm", "xls", "ods"], open_xlsx),
+    **dict.fromkeys(["xlsx", "xlsm", "xls", "ods"], open_workbook),
 }
 _DEFAULTS = ReadOptions()
 _NESTED = (list, dict)
@@ -30,11 +30,11 @@ _NESTED = (list, dict)
 class Table:
     """A checked file. Each iteration streams its rows again, with a value for every column."""
 
-    path: Path
+    name: str  # for messages
     columns: tuple[str, ...]
     found: dict[str, str]  # role -> column
     length: int
-    source: Source = field(repr=False)
+    source: TableSource = field(repr=False)
 
     def __len__(self) -> int:
         return self.length
@@ -52,21 +52,21 @@ def open_table(
     options: ReadOptions = _DEFAULTS,
     limit: int | None = None,
 ) -> Table:
-    """Open and check a file, or its first `limit` rows. The path `-` is standard input.
+    """Opens and checks a file, or its first `limit` rows. The path `-` is standard input.
 
     `wanted` and `optional` map a role to its accepted column names, in order of preference.
     """
     try:
         file = find_file(path, options.format)
         try:
-            return _open(path, file, Roles(wanted, optional), options, limit)
+            return _open(file, ColumnRoles(wanted, optional), options, limit)
         except InputError as error:
             raise file.misnamed() or error from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from None
 
 
-def _open(path: Path, file: File, roles: Roles, options: ReadOptions, limit: int | None) -> Table:
+def _open(file: TableFile, roles: ColumnRoles, options: ReadOptions, limit: int | None) -> Table:
     if file.format not in _READERS:
         raise InputError(
             f"{file}: unknown format; the end of its name, or --format, must be one of "
@@ -87,15 +87,17 @@ def _open(path: Path, file: File, roles: Roles, options: ReadOptions, limit: int
         )
     for note in source.notes.values():
         warn(note)
-    return Table(path, columns, found, length, source)
+    return Table(file.name, columns, found, length, source)
 
 
 def _survey(
-    source: Source, limit: int | None
+    source: TableSource, limit: int | None
 ) -> tuple[int, list[str], tuple[str, ...], dict[str, tuple[str, Any]]]:
-    """The row count, all names, and the names without the empty columns that separators leave.
+    """Reads and checks every row.
 
-    Last, for each column with a list or an object in it, the first such cell.
+    Returns:
+        The number of rows; all column names; the names without the empty, nameless columns that
+        trailing separators leave; and the first list or object in each column that has one.
     """
     names = dict.fromkeys(unique_names(source.header))
     unused = {name for name, written in zip(names, source.header, strict=True) if not written}

@@ -1,4 +1,4 @@
-"""Excel 97-2003 workbooks, through xlrd, which knows number formats and stores no empty cells."""
+"""Reads Excel 97-2003 workbooks with xlrd, which knows their number formats."""
 
 import datetime
 import io
@@ -15,7 +15,7 @@ def xls_sheets(data: bytes) -> list[Sheet]:
     book = xlrd.open_workbook(
         file_contents=data, formatting_info=True, ragged_rows=True, logfile=io.StringIO()
     )
-    patterns = {key: zero_pattern(each.format_str or "") for key, each in book.format_map.items()}
+    patterns = {key: zero_pattern(code.format_str or "") for key, code in book.format_map.items()}
 
     def value(cell: xlrd.sheet.Cell) -> Any:
         match cell.ctype:
@@ -39,4 +39,4 @@ def xls_sheets(data: bytes) -> list[Sheet]:
         for index, cells in enumerate(sheet.get_rows()):
             yield index, range(len(cells)), list(map(value, cells[left:]))
 
-    return [Sheet(each.name, not each.visibility, rows(each)) for each in book.sheets()]
+    return [Sheet(sheet.name, not sheet.visibility, rows(sheet)) for sheet in book.sheets()]

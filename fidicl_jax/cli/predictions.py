@@ -1,0 +1,64 @@
+"""Prints predicted rows as they come, and then their accuracy."""
+
+from rich.cells import cell_len
+
+from fidicl_jax.cli import terminal
+from fidicl_jax.predict.records import PredictedRow
+from fidicl_jax.predict.summary import PredictionSummary
+
+_CHOICE_WIDTH = 48  # for rows that bring their own choices, which are not known ahead
+
+
+class TablePrinter:
+    """Prints a line for each predicted label or, with `top`, for each of the likeliest choices."""
+
+    def __init__(self, top: int | None = None) -> None:
+        self._top = top
+        self._widths: list[int] = []
+
+    def __call__(self, row: PredictedRow) -> None:
+        if not self._widths:
+            self._print_header(row)
+        prediction, probabilities = row.added["prediction"], row.added["probabilities"] or {}
+        count = len(prediction) if isinstance(prediction, list) else int(prediction is not None)
+        ranked = sorted(probabilities, key=lambda choice: -probabilities[choice])
+        lines = [] if count else [("(none)" if probabilities else "", "")]
+        lines += [(name, f"{probabilities[name]:.2f}") for name in ranked[: self._top or count]]
+        self._print(row.text, *lines[0], row.label or "")
+        for line in lines[1:]:
+            self._print("", *line, "")
+        for shot in row.added.get("explanation") or ():
+            text = f"  shot {shot['shot']}: {shot['text']}"
+            self._print(text, shot["label"], f"weight {shot['weight']:.2f}", "")
+
+    def _print_header(self, first: PredictedRow) -> None:
+        width = (
+            max(map(cell_len, ["prediction", *first.classes])) if first.classes else _CHOICE_WIDTH
+        )
+        columns = {"prediction": width, "probability": len("probability")}
+        if first.label is not None:
+            columns["label"] = 2 * width if isinstance(first.added["prediction"], list) else width
+        rest = terminal.width() - sum(columns.values()) - 2 * len(columns)
+        self._widths = [max(20, rest), *columns.values()]
+        self._print("text", *columns)
+        self._print(*("-" * size for size in self._widths))
+
+    def _print(self, *cells: str) -> None:
+        terminal.print_row(cells[: len(self._widths)], self._widths)
+
+
+def print_answer(row: PredictedRow) -> None:
+    terminal.print_row([row.text], [terminal.width()])
+    print(terminal.plain(f"  {row.added['prediction'] or ''}"))
+
+
+def print_summary(summary: PredictionSummary) -> None:
+    correct, scored, answered = summary.correct, summary.scored, summary.answered
+    if summary.abstained:
+        terminal.say(
+            f"Abstained on {summary.abstained:,} of {summary.rows - summary.empty:,} rows."
+        )
+    if scored:
+        print(f"Accuracy: {summary.accuracy:.1%} ({correct:,} of {scored:,} labelled rows)")
+    if 0 < answered < scored:
+        print(f"Where it answered: {correct / answered:.1%} ({correct:,} of {answered:,})")

@@ -1,0 +1,33 @@
+"""The built-in example: help-desk messages, and the time that two methods take on them."""
+
+import time
+from pathlib import Path
+
+from fidicl_jax.data.tables import ReadOptions
+from fidicl_jax.model import runtime
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.predict.predictor import Predictor
+from fidicl_jax.predict.prompt import Prompt
+from fidicl_jax.predict.rows import RowReader
+from fidicl_jax.predict.settings import Settings
+from fidicl_jax.predict.task import Task
+
+SUPPORT = Path(__file__).with_name("demo_data") / "support.csv"
+QUERIES = SUPPORT.with_name("queries.csv")
+
+
+@runtime.compile_cache()
+def seconds_per_query(checkpoint: Checkpoint, fusion: str) -> float:
+    """Times the method `fusion` on the example's queries, once it is compiled."""
+    reader, record = RowReader(Prompt()), checkpoint.record
+    shots, queries = (
+        list(reader.items(reader.open(path, ReadOptions(), labelled=True, limit=None)))
+        for path in (SUPPORT, QUERIES)
+    )
+    task = Task(shots, tuple(sorted({shot.label for shot in shots})))
+    settings = Settings(fusion=fusion, layout=record.layout, ensemble_rule=record.ensemble_rule)
+    predictor = Predictor(checkpoint, task, reader.prompt, settings)
+    list(predictor.predict(queries))
+    start = time.perf_counter()
+    list(predictor.predict(queries))
+    return (time.perf_counter() - start) / len(queries)

@@ -1,0 +1,350 @@
+"""`predict_file`: from users' files to a classifier, and from that to a file of predictions."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt, TypeAdapter
+
+from fidicl_jax.data.tables import ReadOptions, Table, as_text, check_output
+from fidicl_jax.data.tables.file import STDIN
+from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.beams import Search
+from fidicl_jax.fusion.methods import AUTO, READOUT
+from fidicl_jax.io.atomic import check_writable
+from fidicl_jax.io.checked import check
+from fidicl_jax.io.outputs import claimed, location
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.io.progress import shown
+from fidicl_jax.model import runtime
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.model.hardware import Hardware
+from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
+from fidicl_jax.predict import storage
+from fidicl_jax.predict.answers import Answerer, check_generates
+from fidicl_jax.predict.inputs import plain_number, read_labels, read_priors
+from fidicl_jax.predict.predictor import Predictor
+from fidicl_jax.predict.prompt import Prompt
+from fidicl_jax.predict.records import OnRow, answer_table, classify_table
+from fidicl_jax.predict.rows import RowReader, Support, read_descriptions
+from fidicl_jax.predict.settings import Settings
+from fidicl_jax.predict.summary import PredictionSummary
+from fidicl_jax.predict.task import Task
+
+log = logging.getLogger(__name__)
+
+# The arguments that a saved classifier has settled, and those for only one kind of prediction.
+_FITTING = (
+    *("support", "choices", "template", "fusion", "layout", "ensemble_rule"),
+    *("length_normalize", "multi_label", "max_tokens", "keep_tail"),
+)
+_GENERATING = ("beams", "max_new_tokens")
+_CLASSIFYING = (
+    *("choices", "choices_column", "classifier", "save_classifier", "descriptions", "top"),
+    *("threshold", "priors", "multi_label", "explain", "length_normalize"),
+)
+_COUNT: TypeAdapter[Any] = TypeAdapter(PositiveInt)
+_NAMES: TypeAdapter[Any] = TypeAdapter(Sequence[str])
+_TYPES = {
+    "limit": _COUNT,
+    "top": _COUNT,
+    "explain": _COUNT,
+    "columns": _NAMES,
+    "query_columns": _NAMES,
+}
+
+
+def predict_file(
+    queries: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    support: str | Path | None = None,
+    classifier: str | Path | None = None,
+    add: str | Path | None = None,
+    save_classifier: str | Path | None = None,
+    descriptions: str | Path | None = None,
+    limit: int | None = None,
+    top: int | None = None,
+    model: str | Path | Checkpoint | None = None,
+    dtype: str | None = None,
+    fusion: str | None = None,
+    template: str | Path | None = None,
+    choices: Sequence[Any] | None = None,
+    layout: str | None = None,
+    ensemble_rule: str | None = None,
+    length_normalize: bool | None = None,
+    tuning: Mapping[str, Any] | None = None,
+    threshold: float | None = None,
+    priors: Mapping[Any, float] | str | None = None,
+    multi_label: bool = False,
+    explain: int | None = None,
+    max_tokens: int | None = None,
+    keep_tail: bool = False,
+    generate: bool = False,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    choices_column: str | None = None,
+    columns: Sequence[str] | None = None,
+    query_columns: Sequence[str] | None = None,
+    format: str | None = None,
+    sheet: str | None = None,
+    query_sheet: str | None = None,
+    separator: str | None = None,
+    quoting: bool = True,
+    encoding: str | None = None,
+    fsdp: int | None = None,
+    tensor: int | None = None,
+    attention: str | None = None,
+    on_row: OnRow | None = None,
+    progress: bool = False,
+) -> PredictionSummary:
+    """Classifies the rows of a file from a few labelled rows, as `fidicl predict` does.
+
+    Input files may be CSV, TSV, JSON, Parquet or workbooks, and "-" is standard input. Rows are
+    streamed, so memory does not grow with the file. If a call with an `output` is interrupted,
+    the same call goes on from the last finished row.
+
+    Args:
+        queries: the rows to classify. They may be left out if `save_classifier` is given.
+        output: a .csv, .jsonl or .parquet file or URL, which gets every row with `prediction`,
+            `scores` and `probabilities` added. It appears only once it is complete.
+        support: the labelled rows to learn from (the shots).
+        classifier: a saved classifier, in place of `support` and the settings that it was
+            fitted with. `threshold` and `priors` can still be changed.
+        add: more labelled rows for `classifier`, which may bring new classes.
+        save_classifier: where to save the classifier. With `add`, it may be `classifier` itself.
+        descriptions: a file with the columns `label` and `description`. The model reads a label's
+            description in place of its name.
+        limit: reads only this many rows of `queries`.
+        top: keeps only this many of a row's likeliest choices in `scores` and `probabilities`.
+        model: a Hub name, a folder, a URL, or a checkpoint from `load_checkpoint`, which keeps its
+            float type and devices. The default is `classifier`'s model, or google/flan-t5-base.
+        dtype: "auto" (the default), "float32", "bfloat16" or "int8".
+        fusion: the method, such as "readout", "fid", "zero-shot" or a name from `add_learner`. The
+            default, "auto", is the one that the model was trained for, or else the readout.
+        template: Jinja over a row's columns, or a file that holds it.
+        choices: the classes. The default is the labels in `support`.
+        layout: "paper" or "t5". This and the next two default to what the model records.
+        ensemble_rule: how an ensemble joins its passes: "mean-log-prob" or "sum-prob".
+        length_normalize: whether a choice's score is the mean over its tokens, not their sum.
+        tuning: settings for the methods "finetune" and "t-few", as in `{"steps": 100}`.
+        threshold: the probability below which a row gets no label.
+        priors: each class's share of the queries, or "uniform".
+        multi_label: whether a row may have several labels.
+        explain: adds the column `explanation`, with this many of the shots that weighed most.
+        max_tokens: cuts longer texts to this many tokens.
+        keep_tail: cuts the middle of a long text, not its end.
+        generate: writes a free-text answer as `prediction`. A shot's label is then its answer.
+        beams: the width of the beam search. The default, 1, is greedy decoding.
+        max_new_tokens: the most tokens in an answer. The default is 64.
+        text_column: the default is "text" or "input".
+        label_column: the default is "label" or "target".
+        choices_column: a column with each row's own list of choices. The default is "choices".
+        columns: the columns' names, for files with no header.
+        query_columns: the same, for `queries` alone.
+        format: such as "jsonl", for standard input or a misnamed file.
+        sheet: the workbook's sheet. The default is the one that has the wanted columns.
+        query_sheet: the same, for `queries` alone.
+        separator: the character between cells. The default is found from the header.
+        quoting: False reads quote marks as ordinary text.
+        encoding: for text that is not Unicode or Windows-1252.
+        fsdp: the number of devices that share out the weights.
+        tensor: the number of devices that split each matrix product.
+        attention: the encoder's kernel: "plain" (the default), "cudnn" or "pallas".
+        on_row: is called with a `PredictedRow` for each row, in order. Without `output`, that is
+            as soon as the row is predicted; with it, while the finished file is written.
+        progress: whether to show a progress bar.
+
+    Returns:
+        The numbers of rows and abstentions, and the accuracy on the rows that have a label.
+
+    Raises:
+        InputError: arguments do not go together, a file or the model cannot be read, or an output
+            is also an input or is being written by another call. No earlier output is lost.
+    """
+    # All that can be checked without the model comes first, as loading it is slow.
+    _check_arguments(dict(locals()))
+    settings = Settings(
+        fusion=fusion or AUTO,
+        layout=layout,
+        ensemble_rule=ensemble_rule,
+        length_normalize=length_normalize,
+        tuning=tuning,
+        priors=read_priors(priors),
+        threshold=plain_number(threshold),
+    )
+    settings.check()
+    if generate:
+        check_generates(settings.fusion)
+    if explain and settings.fusion not in (AUTO, READOUT):
+        raise InputError(f"only the readout explains itself, not {settings.fusion}")
+    search = Search(**_without_none(beams=beams, max_new_tokens=max_new_tokens))
+    hardware = Hardware(fsdp=fsdp, tensor=tensor, attention=attention)
+    load_model = partial(_load_model, model, dtype or "auto", hardware)
+
+    output, save_classifier, classifier = (
+        None if name is None else as_path(name) for name in (output, save_classifier, classifier)
+    )
+    shots_file, queries, descriptions = (
+        None if name is None else Path(name)
+        for name in (add if support is None else support, queries, descriptions)
+    )
+    reading = partial(ReadOptions, encoding=encoding, separator=separator, quoting=quoting)
+    # Where one file is standard input, `format` is for that one, and the other goes by its name.
+    shot_options = reading(
+        columns=columns, sheet=sheet, format=None if queries == STDIN else format
+    )
+    query_options = reading(
+        columns=query_columns or columns,
+        sheet=query_sheet or sheet,
+        format=None if shots_file == STDIN else format,
+    )
+
+    inputs = [shots_file, queries, descriptions, template]
+    guard = _guard_files(output, save_classifier, classifier, inputs, extending=bool(add))
+    with guard, runtime.compile_cache(), shown(progress):
+        saved = storage.read_classifier(classifier) if classifier else None
+        if saved:
+            prompt, classes, multi_label = saved.prompt, saved.task.classes, saved.task.multi_label
+        else:
+            prompt = replace(Prompt.of(template), max_tokens=max_tokens, keep_tail=keep_tail)
+            classes = () if choices is None else (*map(as_text, read_labels(choices, "choices")),)
+        prompt = prompt.with_columns(text_column, label_column)
+        reader = RowReader(prompt, choices_column, multi_label, verbatim=generate)
+        wording = read_descriptions(descriptions, encoding) if descriptions else {}
+        labelled = Support("--choices", {}, classes)
+        if shots_file:
+            labelled, reader = reader.support(shots_file, shot_options, classes)
+        table = queries and reader.open(queries, query_options, labelled=False, limit=limit)
+
+        if generate and table:
+            shots = list(labelled.shots.values())
+            answerer = Answerer(load_model(), shots, reader.prompt, settings, search)
+            return answer_table(answerer, reader, table, output, on_row)
+        if saved:
+            checkpoint = load_model(default=saved.model)
+            predictor = _restore(saved, str(classifier), checkpoint, settings, labelled, wording)
+        else:
+            task = _new_task(labelled, table, wording, settings, multi_label=multi_label)
+            prompt = replace(reader.prompt, wording=wording)
+            predictor = Predictor.fit(load_model(), task, prompt, settings)
+        if save_classifier:
+            values = predictor.task.values(saved.class_values if saved else ())
+            storage.save_classifier(save_classifier, predictor, values)
+            log.info("Saved the classifier to %s.", save_classifier)
+        if not table:
+            return PredictionSummary()
+        return classify_table(predictor, reader, table, output, top, explain or 0, on_row)
+
+
+def _new_task(
+    support: Support,
+    queries: Table | None,
+    descriptions: Mapping[str, str],
+    settings: Settings,
+    *,
+    multi_label: bool,
+) -> Task:
+    """Builds the task, and checks that the descriptions and priors name its classes."""
+    own_choices = queries is not None and "choices" in queries.found
+    if not (support.shots or support.classes or own_choices):
+        raise InputError("give labelled rows with --support, or --choices, or --classifier")
+    task = Task.build(
+        [*support.shots.values()],
+        support.classes,
+        source=support.source,
+        rows=[*support.shots],
+        queries_have_choices=own_choices,
+        multi_label=multi_label,
+    )
+    task.by_class(descriptions, "descriptions")
+    settings.log_priors(task)
+    return task
+
+
+def _restore(
+    saved: storage.Saved,
+    name: str,
+    checkpoint: Checkpoint,
+    asked: Settings,
+    added: Support,
+    descriptions: Mapping[str, str],
+) -> Predictor:
+    """Opens a saved classifier with the threshold and priors asked for, and adds any new shots."""
+    # With new shots the priors come last, since they may name classes that it lacks so far.
+    changes = _without_none(threshold=asked.threshold, priors=None if added.shots else asked.priors)
+    predictor = saved._replace(settings=replace(saved.settings, **changes)).restore(checkpoint)
+    log.info("Using %s: %s was fitted with it.", predictor.settings.fusion, name)
+    if not added.shots:
+        predictor.report()
+        return predictor
+    task = predictor.task.extended([*added.shots.values()], added.source, rows=[*added.shots])
+    return predictor.extended(task, descriptions, asked.priors)
+
+
+def _load_model(
+    model: str | Path | Checkpoint | None,
+    dtype: str,
+    hardware: Hardware,
+    default: str = DEFAULT_MODEL,
+) -> Checkpoint:
+    if isinstance(model, Checkpoint):
+        return model
+    return open_model(str(model or default), dtype, hardware)
+
+
+def _check_arguments(arguments: Mapping[str, Any]) -> None:
+    """Refuses arguments of the wrong type, and those that do not go together."""
+    defaults = predict_file.__kwdefaults__ or {}
+    given = {name for name, value in arguments.items() if value is not defaults.get(name)}
+
+    def refuse(names: Iterable[str], why: str) -> None:
+        for name in names:
+            if name in given:
+                raise InputError(f"--{name.replace('_', '-')} {why}")
+
+    for name in given & _TYPES.keys():
+        check(_TYPES[name], arguments[name], name)
+    if arguments["generate"]:
+        refuse(_CLASSIFYING, "does not go with --generate")
+    else:
+        refuse(_GENERATING, "needs --generate")
+    if "queries" not in given and ("output" in given or "save_classifier" not in given):
+        raise InputError("give the rows to classify with --queries")
+    if "classifier" not in given:
+        refuse(["add"], "adds to a saved classifier; name one with --classifier")
+    else:
+        settled = _FITTING if "add" in given else (*_FITTING, "descriptions")
+        refuse(settled, "cannot change a saved classifier")
+
+
+def _guard_files(
+    output: Path | None,
+    save_to: Path | None,
+    classifier: Path | None,
+    inputs: Sequence[str | Path | None],
+    *,
+    extending: bool,
+) -> AbstractContextManager[None]:
+    """Checks that the outputs can be written, and returns the lock on them."""
+    if inputs.count(STDIN) > 1:
+        raise InputError("only one file can be standard input")
+    if output:
+        check_output(output)
+    if save_to:
+        check_writable(save_to := storage.classifier_file(save_to))
+    classifier = classifier and storage.classifier_file(classifier)
+    # An extended classifier holds all of the old one, and so may take its place.
+    if extending and classifier and save_to and location(classifier) == location(save_to):
+        classifier = None
+    return claimed(output, save_to, inputs=[classifier, *inputs])
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,145 @@
+"""The columns that classifying and generating add to a table's rows, and the values in them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fidicl_jax.data.tables import Row, Table, prediction_columns
+from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
+from fidicl_jax.learners.registry import code_identity
+from fidicl_jax.predict import storage
+from fidicl_jax.predict.answers import Answerer
+from fidicl_jax.predict.journal import RowRecord, predict_rows
+from fidicl_jax.predict.prediction import Prediction
+from fidicl_jax.predict.predictor import Predictor
+from fidicl_jax.predict.rows import RowReader
+from fidicl_jax.predict.summary import AccuracyCounter, PredictionSummary
+from fidicl_jax.predict.task import Item
+
+
+@dataclass(frozen=True)
+class PredictedRow:
+    """What `predict_file` passes to `on_row`.
+
+    Attributes:
+        values: the row's own cells, by column name.
+        added: the cells that an output file adds, such as `prediction` and `probabilities`.
+        text: the columns that the model read, joined by " | ".
+        label: the row's own label, or labels joined by ", ". None if the file has no such column.
+        classes: the classifier's classes. Empty for free-text answers, and for a file whose rows
+            have their own choices.
+    """
+
+    values: dict[str, Any]
+    added: dict[str, Any]
+    text: str
+    label: str | None
+    classes: Sequence[str] = ()
+
+
+OnRow = Callable[[PredictedRow], object]
+
+
+def classify_table(
+    predictor: Predictor,
+    reader: RowReader,
+    table: Table,
+    output: Path | None,
+    top: int | None,
+    explain: int,
+    on_row: OnRow | None,
+) -> PredictionSummary:
+    """Classifies every row of `table`, and scores those that have a label."""
+    task, fusion = predictor.task, predictor.settings.fusion
+    reader, own_choices = reader.for_labels(table, task.classes), "choices" in table.found
+    if own_choices or reader.prompt.template:  # a bad last row should not cost the whole run
+        predictor.check(reader.items(table))
+    columns = prediction_columns(multi_label=task.multi_label)
+    if explain:
+        predictor.check_explains()
+        columns["explanation"] = pa.string()
+    counter = AccuracyCounter(task, saw_shots=fusion != ZERO_SHOT.name)
+
+    def predict(items: Iterator[Item]) -> Iterator[RowRecord]:
+        for prediction in predictor.predict(items, explain):
+            yield {} if prediction is None else _record(prediction, top)
+
+    def to_cells(record: RowRecord) -> RowRecord:
+        labels = record.get("labels")
+        prediction = labels if task.multi_label else next(iter(labels or ()), None)
+        return {name: record.get(name) for name in columns} | {"prediction": prediction}
+
+    def count(row: Row, item: Item, record: RowRecord) -> None:
+        if record:
+            counter.add(item, record["labels"], labelled=reader.is_labelled(table, row, item))
+        if on_row:
+            classes = () if own_choices else task.classes
+            on_row(PredictedRow(row.values, to_cells(record), *_shown(table, item), classes))
+
+    # A new option joins this only where it is set, or journals of earlier releases are dropped.
+    options = repr((top, explain, predictor.checkpoint.model.dtype_name))
+    identity = storage.describe(predictor) + (options + code_identity(fusion)).encode()
+    predict_rows(
+        table,
+        reader,
+        predict,
+        output,
+        columns=columns,
+        identity=identity,
+        to_cells=to_cells,
+        on_row=count,
+    )
+    return counter.summarize(len(table))
+
+
+def answer_table(
+    answerer: Answerer, reader: RowReader, table: Table, output: Path | None, on_row: OnRow | None
+) -> PredictionSummary:
+    """Generates a free-text answer to every row of `table`."""
+    checkpoint, settings, empty = answerer.checkpoint, answerer.settings, 0
+
+    def to_cells(record: RowRecord) -> RowRecord:
+        return {"prediction": record["answer"]}
+
+    def count(row: Row, item: Item, record: RowRecord) -> None:
+        nonlocal empty
+        empty += record["answer"] is None
+        if on_row:
+            on_row(PredictedRow(row.values, to_cells(record), *_shown(table, item)))
+
+    model = checkpoint.fingerprint, checkpoint.model.dtype_name
+    fusion = checkpoint.record.fusion if settings.fusion == AUTO else settings.fusion
+    identity = repr((*model, settings, answerer.search, reader, answerer.shots))
+    predict_rows(
+        table,
+        reader,
+        lambda items: ({"answer": answer} for answer in answerer(items)),
+        output,
+        columns={"prediction": pa.string()},
+        identity=(identity + code_identity(fusion or "")).encode(),
+        to_cells=to_cells,
+        on_row=count,
+    )
+    return PredictionSummary(rows=len(table), empty=empty)
+
+
+def _record(prediction: Prediction, top: int | None) -> RowRecord:
+    """Returns what the journal keeps of a prediction. A key is also an output column's name."""
+    choices = prediction.choices
+    kept = prediction.ranked[:top] if top else range(len(choices))
+    scores, probabilities = prediction.scores.tolist(), prediction.probabilities.tolist()
+    return {
+        "labels": prediction.labels,
+        "scores": {choices[index]: scores[index] for index in kept},
+        "probabilities": {choices[index]: probabilities[index] for index in kept},
+        "explanation": prediction.explanation,
+    }
+
+
+def _shown(table: Table, item: Item) -> tuple[str, str | None]:
+    """Returns a row's text and its own label, as `PredictedRow` gives them."""
+    label = ", ".join(item.labels) or item.label
+    return item.text, label if "label" in table.found else None

@@ -1,0 +1,86 @@
+"""Counts what became of a file's rows, and scores predictions against the labels that they have."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fidicl_jax.errors import quote, warn
+from fidicl_jax.predict.labels import WITHHELD, label_key
+from fidicl_jax.predict.task import Item, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictionSummary:
+    """What `predict_file` returns.
+
+    Attributes:
+        rows: the number of rows that were read.
+        empty: the rows with no text, which get no prediction.
+        abstained: the rows with text that got no label, because of `threshold`.
+        scored: the labelled rows that the accuracy is taken over. It leaves out rows that are
+            also shots, and rows with the label -1 unless that is a class. It is 0 if no row's
+            label is among its choices, and for free-text answers.
+        answered: the scored rows on which the classifier did not abstain.
+        correct: the scored rows whose prediction is their label, or exactly their set of labels.
+    """
+
+    rows: int = 0
+    empty: int = 0
+    abstained: int = 0
+    scored: int = 0
+    answered: int = 0
+    correct: int = 0
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of the scored rows that are correct, or None if no row was scored."""
+        return self.correct / self.scored if self.scored else None
+
+
+class AccuracyCounter:
+    """Counts rows as they are classified. `saw_shots` is False for a zero-shot classifier."""
+
+    def __init__(self, task: Task, *, saw_shots: bool) -> None:
+        self._task, self._saw_shots = task, saw_shots
+        self._classes = set(map(label_key, task.classes))
+        self._counts: Counter[str] = Counter()
+        self._first_unknown = ""
+
+    def add(self, item: Item, predicted: Sequence[str], *, labelled: bool) -> None:
+        """Counts one row that has text."""
+        counts, answered = self._counts, bool(predicted) or self._task.multi_label
+        counts.update(rows=1, abstained=not answered)
+        if not labelled:
+            return
+        gold = {label_key(label): label for label in (item.label, *item.labels) if label.strip()}
+        unknown = gold.keys() - (set(map(label_key, item.choices)) or self._classes)
+        if unknown == {WITHHELD}:
+            counts["withheld"] += 1
+        elif self._saw_shots and self._task.has_shot(item):
+            counts["shots"] += 1
+        else:
+            correct = gold.keys() == set(map(label_key, predicted))
+            counts.update(scored=1, answered=answered, correct=correct)
+            counts.update(known=len(unknown) < len(gold), unknown=bool(unknown))
+            if unknown and not self._first_unknown:
+                self._first_unknown = gold[min(unknown)]
+
+    def summarize(self, rows: int) -> PredictionSummary:
+        """Returns the counts for a file of `rows` rows, and says which rows were not scored."""
+        counts = self._counts
+        for key, reason in (("shots", "are also shots"), ("withheld", "have the label -1")):
+            if counts[key]:
+                share = f"{counts[key]:,} of {counts['rows']:,}"
+                log.info("%s rows %s, and are left out of the accuracy.", share, reason)
+        if counts["unknown"]:
+            result = "they count as wrong" if counts["known"] else "there is no accuracy to give"
+            warn(
+                f"{counts['unknown']:,} of {counts['scored']:,} rows have a label that is not "
+                f"among their choices, such as {quote(self._first_unknown)}; {result}"
+            )
+        names = ["abstained", "scored", "answered", "correct"] if counts["known"] else ["abstained"]
+        totals = {name: int(counts[name]) for name in names}
+        return PredictionSummary(rows=rows, empty=rows - counts["rows"], **totals)
