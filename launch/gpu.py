@@ -16,16 +16,17 @@ def run(
     launch: Launch,
     tools: shell.Shell,
     command: Sequence[str],
-    needs: Sequence[Need] = (),
+    needs: Sequence[Need],
     *,
     gpus: int | None,
 ) -> None:
+    """Starts `fidicl COMMAND` on `gpus` free GPUs, or on as many as it needs or are free."""
     launches.check_needs(needs, "gpu", 1, gpus, f"--gpus {gpus}" if gpus else "a GPU host")
     if launch.running():
         raise launch.in_use()
     if needs and not needs[0].run:  # a study's runs share out all that it gets
         gpus = gpus or needs[0].devices
-    free = [str(index) for index in range(gpus or 1)] if tools.dry else _free()
+    free = [str(index) for index in range(gpus or 1)] if tools.dry else _free_gpus()
     if len(free) < (gpus or 1):
         raise InputError(
             f"{len(free)} GPU(s) are free, and this needs {gpus or 1}; see nvidia-smi, "
@@ -44,13 +45,18 @@ def status(launch: Launch) -> str:
     return f"{launch.status()}, on GPU {','.join(launch.read()['devices'])}"
 
 
+def log(launch: Launch) -> str:
+    return launch.text("log")
+
+
 def stop(launch: Launch) -> None:
     job.stop(launch.folder)
 
 
-def _free() -> list[str]:
+def _free_gpus() -> list[str]:
     # A launch takes a while to fill its devices' memory, and a study empties it between runs.
-    taken = {i for one in launches.every("gpu") if one.running() for i in one.read()["devices"]}
+    running = filter(Launch.running, launches.every("gpu"))
+    taken = {index for launch in running for index in launch.read()["devices"]}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     rows = (line.split(", ") for line in shell.run(_QUERY).splitlines())
     return [

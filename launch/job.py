@@ -22,6 +22,7 @@ SAVE_SECONDS = 300  # for a run to write its checkpoint, once it is asked to sto
 
 
 def start(folder: Path, command: list[str]) -> None:
+    """Starts `command` under a supervisor, which holds the lock and records the exit status."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "pid").open("a") as lock, (folder / "log").open("a") as log:
         if status(folder) == RUNNING:
@@ -29,7 +30,7 @@ def start(folder: Path, command: list[str]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         (folder / "exit").unlink(missing_ok=True)
         lock.truncate(0)
-        keeper = subprocess.Popen(
+        supervisor = subprocess.Popen(
             [sys.executable, "-IS", __file__, "keep", str(folder), str(lock.fileno()), *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -37,11 +38,11 @@ def start(folder: Path, command: list[str]) -> None:
             pass_fds=[lock.fileno()],
             start_new_session=True,
         )
-        lock.write(str(keeper.pid))
+        lock.write(str(supervisor.pid))
 
 
 def status(folder: Path) -> str:
-    """RUNNING, the exit status, or LOST if the job left none, as after a reboot."""
+    """Returns RUNNING, the exit status, or LOST if the job left none, as after a reboot."""
     try:
         with (folder / "pid").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -53,6 +54,7 @@ def status(folder: Path) -> str:
 
 
 def stop(folder: Path) -> None:
+    """Asks the job to stop, gives it time to save, and then kills it."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         if status(folder) == RUNNING:
             with suppress(ProcessLookupError):
@@ -62,7 +64,7 @@ def stop(folder: Path) -> None:
             time.sleep(0.05)
 
 
-def _keep(folder: Path, lock: int, command: list[str]) -> None:
+def _supervise(folder: Path, lock: int, command: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the command gets it too, and decides
     # The command shares the lock, so that it still counts as running if only this process dies.
     code = subprocess.call(command, pass_fds=[lock], env={**os.environ, "PYTHONUNBUFFERED": "1"})
@@ -74,7 +76,7 @@ if __name__ == "__main__":
     if action == "start":
         start(Path(where), rest)
     elif action == "keep":
-        _keep(Path(where), int(rest[0]), rest[1:])
+        _supervise(Path(where), int(rest[0]), rest[1:])
     elif action == "stop":
         stop(Path(where))
     else:

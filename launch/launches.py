@@ -1,5 +1,6 @@
 """What all launchers share: a folder for each named launch, with its record, log and status."""
 
+import os
 import re
 import secrets
 import sys
@@ -17,7 +18,7 @@ from fidicl_jax.launch.shell import Shell
 
 FORMAT_VERSION = 1
 FIDICL = (sys.executable, "-m", "fidicl_jax")
-JOINING = ("train", "evaluate", "study")  # the commands that read a store, and span hosts
+MULTI_HOST = ("train", "evaluate", "study")  # the commands that span hosts, and read a store
 NO_STORE = "several hosts cannot build a store; with the same --gin_file, run fidicl tasks build"
 _NAME = re.compile(r"[a-z][a-z0-9-]{0,39}")  # what Cloud TPU takes, with room for a suffix
 _RECORD = "launch.json"
@@ -35,17 +36,19 @@ class Need:
 
     platform: str | None = None
     devices: int | None = None
-    divisor: int = 1  # of the devices, by its mesh
+    divisor: int = 1  # fsdp x tensor, which must divide the number of devices
     reads_store: bool = False
     store: str | None = None
     imports_tasks: bool = False  # through the user's modules
-    run: str = ""  # of a study
-    workdir: str = ""  # the study's
+    run: str = ""  # in a study, the run's name
+    workdir: str = ""  # the study's folder
     after: Sequence[str] = ()  # the runs that it needs
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A named launch of one kind (tpu, gpu or slurm), and its folder on this machine."""
+
     kind: str
     name: str
 
@@ -64,9 +67,10 @@ class Launch:
         return (self.folder / _RECORD).exists()
 
     def read(self) -> dict[str, Any]:
+        """Returns the launch's record, or raises an `InputError` that suggests other names."""
         if self.exists():
             return read_versioned(self.folder / _RECORD, FORMAT_VERSION)
-        if names := [one.name for one in every(self.kind)]:
+        if names := [launch.name for launch in every(self.kind)]:
             raise unknown(f"{self.kind} launch", self.name, names)
         raise InputError(f"no {self.kind} launch was started from this account on this machine")
 
@@ -74,35 +78,44 @@ class Launch:
         write_versioned(self.folder / _RECORD, FORMAT_VERSION, record, indent=2)
 
     def new_resource(self) -> str:
-        """A name for a pod or a job. Nobody else's has it, so nobody else's is ever deleted."""
+        """Returns a unique name for a pod or a job, so that no one else's is ever deleted."""
         return f"{self.name}-{secrets.token_hex(5)}"
 
     def running(self) -> bool:
         return job.status(self.folder) == job.RUNNING
 
     def in_use(self) -> InputError:
+        """Returns the error for starting a launch that has not ended."""
         return InputError(
             f"{self.name} is still running; choose another name, or first run: "
             f"fidicl launch {self.kind} stop {self.name}"
         )
 
     def detach(self, shell: Shell, command: Sequence[str]) -> None:
+        """Starts `command` on this machine, in a process that outlives the terminal."""
         shell.run([sys.executable, "-IS", job.__file__, "start", str(self.folder), *command])
 
     def status(self) -> str:
         return describe(job.status(self.folder))
 
-    def log(self) -> str:
-        path = self.folder / "log"
+    def text(self, name: str) -> str:
+        """Returns the content of a file in the folder, such as "log", or "" if it is absent."""
+        path = self.folder / name
         return path.read_text(errors="replace") if path.exists() else ""
 
 
 def every(kind: str) -> list[Launch]:
+    """Returns all the launches of a kind that were started from this account and machine."""
     return [Launch(kind, path.parent.name) for path in sorted(_root().glob(f"{kind}/*/{_RECORD}"))]
 
 
-def check_joins(command: Sequence[str], hosts: int) -> None:
-    if hosts > 1 and command[0] not in JOINING:
+def check_token_hidden(command: Sequence[str]) -> None:
+    if (token := os.environ.get("HF_TOKEN")) and any(token in word for word in command):
+        raise InputError("the command holds HF_TOKEN's value, which others could read; remove it")
+
+
+def check_spans(command: Sequence[str], hosts: int) -> None:
+    if hosts > 1 and command[0] not in MULTI_HOST:
         raise InputError(f"{command[0]} runs on one host, and this asks for {hosts}")
 
 
@@ -137,6 +150,7 @@ def check_needs(
 
 
 def describe(status: str) -> str:
+    """Puts a result of `job.status` into words."""
     return _ENDINGS.get(status, f"failed with status {status}")
 
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from fidicl_jax.io.program import PLATFORM, PROGRESS
@@ -32,15 +31,17 @@ class WorkerError(ToolError):
     """A worker was reached, and says that its command failed. Other errors say nothing of it."""
 
 
-class Answer(NamedTuple):
-    status: str | None  # None for no answer
-    progressed: bool = False
-    trouble: str = ""  # why there is none
+class WorkerStatus(NamedTuple):
+    """What a worker says of its job when it is polled."""
+
+    status: str | None  # as from `job.status`, or None if the worker did not answer
+    progressed: bool = False  # whether the command has saved some work
+    trouble: str = ""  # why it did not answer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """What was asked for. It is the launch's record."""
+class PodRequest:
+    """The pod and the command that the user asked for. It is stored as the launch's record."""
 
     project: str
     zone: str
@@ -58,25 +59,28 @@ class Request:
 
 
 class Pod:
-    def __init__(self, launch: Launch, request: Request, tools: Shell) -> None:
+    """The latest pod of a launch. Each method raises `ToolError` if gcloud fails."""
+
+    def __init__(self, launch: Launch, request: PodRequest, tools: Shell) -> None:
         self.launch, self.request, self._tools = launch, request, tools
 
     @classmethod
     def of(cls, launch: Launch) -> "Pod":
-        return cls(launch, Request(**launch.read()), Shell())
+        return cls(launch, PodRequest(**launch.read()), Shell())
 
     def state(self) -> str | None:
-        """None if there is no such pod."""
+        """Returns the queued resource's state, or None if there is no such pod."""
         state = self._state()
         return None if state is None else state.get("state", "CREATING")
 
     def failure(self) -> tuple[str, bool]:
-        """Why the request failed, and whether another would fail alike."""
+        """Returns why the request failed, and whether another would fail in the same way."""
         error = (self._state() or {}).get("failedData", {}).get("error", {})
         why = " ".join(error.get("message", "").split()).rstrip(".")
         return why or "Cloud TPU gives no reason", error.get("code") in _FINAL_CODES
 
     def create(self) -> None:
+        """Requests a pod under a new name."""
         request = self.request = replace(self.request, pod=self.launch.new_resource())
         if not self._tools.dry:  # first, so that no pod ever exists without a record
             self.launch.write(asdict(request))
@@ -92,48 +96,46 @@ class Pod:
             self._gcloud("queued-resources", "delete", self.request.pod, "--force", seconds=_SLOW)
 
     def install(self) -> None:
+        """Copies the working tree to each worker, and installs it there."""
         archive, target = self.launch.folder / ARCHIVE, f"{self.request.pod}:~/"
         # With --worker=all, scp refuses unless gcloud's key is in an SSH agent.
         copy = partial(self._gcloud, "tpu-vm", "scp", str(archive), target, seconds=_SLOW)
         self._on_each(lambda worker: copy(f"--worker={worker}"))
-        own = shlex.join([self.request.extras, self.request.directory])
-        self._do(
+        arguments = shlex.join([self.request.extras, self.request.directory])
+        self._run_on_all(
             "rm -rf ~/fidicl/tree ~/fidicl/job && mkdir -p ~/fidicl/tree && "
             f"tar -xzf ~/{ARCHIVE} -C ~/fidicl/tree && "
-            f"bash ~/fidicl/tree/launch/install.sh ~/fidicl/env {own}"
+            f"bash ~/fidicl/tree/launch/install.sh ~/fidicl/env {arguments}"
         )
 
     def start(self) -> None:
-        # Together, since each process waits only a few minutes for the others.
+        """Starts the command on all workers at once, as each waits only minutes for the rest."""
         self._on_each(self._start)
 
     def stop(self) -> None:
         """Returns when all the workers have saved and exited."""
-        self._do(f"test ! -e ~/fidicl/job || {_JOB.format('stop')}")
+        self._run_on_all(f"test ! -e ~/fidicl/job || {_JOB.format('stop')}")
 
-    def poll(self) -> list[Answer]:
-        """Each worker's. Its log's end is kept here too."""
+    def poll(self) -> list[WorkerStatus]:
+        """Returns each worker's status, and copies the end of its log to the launch's folder."""
         # One call a worker: in gcloud 443 to 578, --output-directory writes to None/0.log.
         return self._on_each(self._poll)
 
-    def log(self, worker: int) -> Path:
-        return self.launch.folder / f"worker-{worker}.log"
-
     def _state(self) -> dict[str, Any] | None:
         """A pod is gone only if `list` and `describe` agree, as its name is then forgotten."""
-        for resource in self._read("list"):
+        for resource in self._query("list"):
             if resource["name"].rpartition("/")[2] == self.request.pod:
                 return resource.get("state", {})
         if self._tools.dry or not self.request.pod:
             return None
         try:
-            return self._read("describe", self.request.pod).get("state", {})
+            return self._query("describe", self.request.pod).get("state", {})
         except ToolError as error:
             if "NOT_FOUND" in str(error):
                 return None
             raise
 
-    def _read(self, *words: str) -> Any:
+    def _query(self, *words: str) -> Any:
         printed = self._gcloud("queued-resources", *words, "--format=json")
         try:
             return [] if self._tools.dry else json.loads(printed)
@@ -144,22 +146,23 @@ class Pod:
         with ThreadPoolExecutor(1 if self._tools.dry else 16) as pool:
             return list(pool.map(action, range(self.request.hosts)))
 
-    def _poll(self, worker: int) -> Answer:
+    def _poll(self, worker: int) -> WorkerStatus:
         # The status is read first, so that the log of a job that has ended is whole.
         ask = (
             f"s={job.LOST}; test ! -e ~/fidicl/job || s=$({_JOB.format('status')}); "
             f"tail -n 1000 ~/fidicl/job/log; echo {_MARK}$s $(test -e {_PROGRESS} && echo kept)"
         )
         try:
-            log, mark, said = self._ssh(ask, worker).rpartition(_MARK)
+            log, mark, output = self._ssh(ask, worker).rpartition(_MARK)
         except ToolError as error:
-            return Answer(None, trouble=str(error))
-        if not mark or not (found := re.match(rf"({job.RUNNING}|{job.LOST}|\d+)( kept)?", said)):
-            return Answer(None, trouble="it gave no status")
+            return WorkerStatus(None, trouble=str(error))
+        if not mark or not (found := re.match(rf"({job.RUNNING}|{job.LOST}|\d+)( kept)?", output)):
+            return WorkerStatus(None, trouble="it gave no status")
         if log:
             with suppress(OSError):  # a full disk here is no reason to lose sight of the pod
-                self.log(worker).write_bytes(log.encode(errors="surrogateescape"))
-        return Answer(found[1], bool(found[2]))
+                copy = self.launch.folder / f"worker-{worker}.log"
+                copy.write_bytes(log.encode(errors="surrogateescape"))
+        return WorkerStatus(found[1], bool(found[2]))
 
     def _start(self, worker: int) -> None:
         request = self.request
@@ -175,12 +178,12 @@ class Pod:
             worker,
         )
 
-    def _do(self, script: str) -> None:
-        """On all the workers. gcloud's own status cannot tell their failure from its own."""
-        said = self._ssh(f"({script}) 2>&1; echo {_MARK}$?", "all", _SLOW)
-        statuses = re.findall(rf"{_MARK}(\d+)", said)
+    def _run_on_all(self, script: str) -> None:
+        """Runs `script` on all workers. They print their statuses, which gcloud's own hides."""
+        output = self._ssh(f"({script}) 2>&1; echo {_MARK}$?", "all", _SLOW)
+        statuses = re.findall(rf"{_MARK}(\d+)", output)
         if set(statuses) - {"0"}:
-            words = re.sub(rf"{_MARK}\d+", "", said).split()
+            words = re.sub(rf"{_MARK}\d+", "", output).split()
             raise WorkerError(f"A worker's set-up failed: {' '.join(words)[-1000:]}")
         if len(statuses) < self.request.hosts and not self._tools.dry:
             raise ToolError(f"{len(statuses)} of {self.request.hosts} workers answered")

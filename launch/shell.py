@@ -23,13 +23,14 @@ class ToolError(InputError):
 
 
 def require(*tools: str) -> None:
+    """Raises an `InputError`, with the remedy, if a tool is not installed."""
     for tool in tools:
         if not shutil.which(tool):
             raise InputError(f"{tool} is not on the PATH; {_REMEDIES.get(tool, 'install it')}")
 
 
 def run(command: Sequence[str], seconds: float = 300) -> str:
-    """The command's standard output. No shell reads its words."""
+    """Runs a command with no shell, and returns its standard output."""
     require(command[0])
     name = " ".join(takewhile(lambda word: not word.startswith("-"), command))
     try:
@@ -43,13 +44,15 @@ def run(command: Sequence[str], seconds: float = 300) -> str:
     except subprocess.TimeoutExpired:
         raise ToolError(f"{name} gave no answer in {seconds:g} seconds") from None
     if done.returncode:
-        said = " ".join((done.stderr or done.stdout).split())[-1000:]
-        raise ToolError(f"{name} failed with status {done.returncode}: {said}")
+        message = " ".join((done.stderr or done.stdout).split())[-1000:]
+        raise ToolError(f"{name} failed with status {done.returncode}: {message}")
     return done.stdout
 
 
 @dataclass(frozen=True)
 class Shell:
+    """Runs commands or, in a dry run, prints them and gives no output."""
+
     dry: bool = False
 
     def require(self, *tools: str) -> None:
@@ -61,7 +64,3 @@ class Shell:
             return run(command, seconds)
         print(shlex.join(command))
         return ""
-
-    def comment(self, text: str) -> None:
-        if self.dry:
-            print(f"# {text}")

@@ -15,7 +15,7 @@ from fidicl_jax.launch import job, launches, shell
 from fidicl_jax.launch.launches import Launch, Need
 
 RETRIES = 20
-_OURS = ("--nodes", "-N", "--ntasks", "--job-name", "-J", "--output", "-o", "--array", "-a")
+_RESERVED = ("--nodes", "-N", "--ntasks", "--job-name", "-J", "--output", "-o", "--array", "-a")
 _TRIAL_MINUTES = 10
 _CPUS, _GIGABYTES = 4, 32  # for each GPU; a site's default is often one CPU for the whole job
 _TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
@@ -25,7 +25,7 @@ def run(
     launch: Launch,
     tools: shell.Shell,
     command: Sequence[str],
-    needs: Sequence[Need] = (),
+    needs: Sequence[Need],
     *,
     nodes: int,
     gpus: int | None,
@@ -33,15 +33,16 @@ def run(
     sbatch: Sequence[str],
     array: bool = False,
 ) -> None:
+    """Submits `fidicl COMMAND` as one job or, with `array`, as a job for each run of a study."""
     tools.require("sbatch", "srun", "squeue", "scancel", "scontrol")
-    launches.check_joins(command, nodes)
-    if taken := [flag for flag in sbatch if flag.startswith(_OURS)]:
+    launches.check_spans(command, nodes)
+    if taken := [flag for flag in sbatch if flag.startswith(_RESERVED)]:
         raise InputError(f"the launcher sets {taken[0]} itself; see --nodes, --gpus and --array")
     flags = f"--nodes {nodes} " + (f"--gpus {gpus}" if gpus else "with no --gpus")
-    asks_gpus = gpus or _has(sbatch, "--gres=gpu", "--gpus", "-G")
-    platform = "gpu" if asks_gpus or _has(sbatch, "--gres", "--exclusive") else "cpu"
+    asks_gpus = gpus or _has_flag(sbatch, "--gres=gpu", "--gpus", "-G")
+    platform = "gpu" if asks_gpus or _has_flag(sbatch, "--gres", "--exclusive") else "cpu"
     launches.check_needs(needs, platform, nodes, gpus and nodes * gpus, flags)
-    runs = _runs(needs) if array else {}
+    runs = _array_runs(needs) if array else {}
     minutes = _minutes(sbatch)
     if retries is None:
         retries = RETRIES if minutes > _TRIAL_MINUTES else 0
@@ -54,7 +55,7 @@ def run(
         launch.write({"command": command, "job": name} | ({"runs": list(runs)} if runs else {}))
         for stale in (*folder.glob("exit*"), folder / "stop"):
             stale.unlink(missing_ok=True)
-        (folder / "runs").write_text("".join(f"{one}\n" for one in runs))
+        (folder / "runs").write_text("".join(f"{run}\n" for run in runs))
     # The notice may come a minute early, so a short job gets less of it, or none.
     notice = int(min(job.SAVE_SECONDS, 60 * minutes / 5))
     held = any(runs.values())
@@ -72,7 +73,7 @@ def run(
             *(["--hold", "--parsable"] if held else []),
             "--requeue",
             "--open-mode=append",
-            f"--output={str(folder / 'log').replace('%', '%%')}{'-%a' * bool(runs)}",
+            f"--output={str(folder / 'log').replace('%', '%%')}{'-%a' if runs else ''}",
             str(Path(__file__).with_name("slurm.sh")),
             *(str(folder), str(retries)),
             *(["env", f"{PLATFORM}=gpu"] if asks_gpus else []),
@@ -80,7 +81,9 @@ def run(
         ]
     )
     if held:
-        _order(tools, "JOB" if tools.dry else submitted.split()[-1].partition(";")[0], runs)
+        _set_dependencies(
+            tools, "JOB" if tools.dry else submitted.split()[-1].partition(";")[0], runs
+        )
 
 
 def status(launch: Launch) -> str:
@@ -89,24 +92,20 @@ def status(launch: Launch) -> str:
         live = [f"{state.lower()}, as job {number}" for number, state in queued.items()]
         return live[0] if live else _ending(launch, "exit")
     states = {number.rpartition("_")[2]: state.lower() for number, state in queued.items()}
-    each = [states.get(str(i)) or _ending(launch, f"exit-{i}") for i in range(len(runs))]
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(each).items())
-    return "\n  ".join([counts, *(f"{run}: {one}" for run, one in zip(runs, each, strict=True))])
+    endings = [states.get(str(i)) or _ending(launch, f"exit-{i}") for i in range(len(runs))]
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(endings).items())
+    return "\n  ".join([counts, *map("{}: {}".format, runs, endings)])
 
 
 def log(launch: Launch) -> str:
-    runs = launch.read().get("runs")
-    if not runs:
-        return launch.log()
-    logs = {run: launch.folder / f"log-{index}" for index, run in enumerate(runs)}
-    return "".join(
-        f"Run {run}:\n{path.read_text(errors='replace')}\n"
-        for run, path in logs.items()
-        if path.exists()
-    )
+    if not (runs := launch.read().get("runs")):
+        return launch.text("log")
+    logs = {run: launch.text(f"log-{index}") for index, run in enumerate(runs)}
+    return "".join(f"Run {run}:\n{text}\n" for run, text in logs.items() if text)
 
 
 def stop(launch: Launch) -> None:
+    """Cancels the waiting jobs, and lets the running ones save before they are cancelled."""
     if not (queued := _queued(launch)):
         return
     (launch.folder / "stop").touch()
@@ -122,8 +121,8 @@ def stop(launch: Launch) -> None:
         shell.run(["scancel", *left])
 
 
-def _runs(needs: Sequence[Need]) -> dict[str, Sequence[str]]:
-    """An array's elements, each with those that it waits for."""
+def _array_runs(needs: Sequence[Need]) -> dict[str, Sequence[str]]:
+    """Returns the study's runs, each with the runs that it waits for."""
     if not needs or not needs[0].run:
         raise InputError("--array is for a study, and gives each of its runs a job")
     if re.match(r"(?!file:)\w+://", needs[0].workdir):
@@ -133,7 +132,7 @@ def _runs(needs: Sequence[Need]) -> dict[str, Sequence[str]]:
     return {need.run: need.after for need in needs}
 
 
-def _order(tools: shell.Shell, number: str, runs: dict[str, Sequence[str]]) -> None:
+def _set_dependencies(tools: shell.Shell, number: str, runs: dict[str, Sequence[str]]) -> None:
     """sbatch gives all the elements the same dependencies, so these are set afterwards."""
     ids = {run: f"{number}_{index}" for index, run in enumerate(runs)}
     try:
@@ -143,21 +142,21 @@ def _order(tools: shell.Shell, number: str, runs: dict[str, Sequence[str]]) -> N
             tools.run(["scontrol", "update", f"JobId={ids[run]}", f"Comment={run}"])
         for run, after in runs.items():
             if after:  # after any ending: the study knows whether the model is there
-                needed = ":".join(["afterany", *(ids[one] for one in after)])
+                needed = ":".join(["afterany", *(ids[other] for other in after)])
                 tools.run(["scontrol", "update", f"JobId={ids[run]}", f"Dependency={needed}"])
         tools.run(["scontrol", "release", number])
     except shell.ToolError as error:
         raise InputError(f"{error}. The array is held; remove it with: scancel {number}") from None
 
 
-def _has(sbatch: Sequence[str], *starts: str) -> bool:
+def _has_flag(sbatch: Sequence[str], *starts: str) -> bool:
     return any(flag.startswith(starts) for flag in sbatch)
 
 
 def _resources(gpus: int | None, sbatch: Sequence[str]) -> list[str]:
-    """Those that the user has not asked for. --exclusive gives all the CPUs, but no memory."""
+    """Returns CPU and memory flags, unless the user gave them. --exclusive sets only the CPUs."""
     flags = []
-    if gpus and not _has(sbatch, "--cpus-per", "-c", "--exclusive"):
+    if gpus and not _has_flag(sbatch, "--cpus-per", "-c", "--exclusive"):
         flags.append(f"--cpus-per-task={_CPUS * gpus}")
     preset = any(name.startswith("SBATCH_MEM_PER") for name in os.environ)
     if gpus and not preset and not any(re.match(r"--mem(=|$|-per)", flag) for flag in sbatch):
@@ -166,7 +165,7 @@ def _resources(gpus: int | None, sbatch: Sequence[str]) -> list[str]:
 
 
 def _minutes(sbatch: Sequence[str]) -> float:
-    """The time limit, as sbatch rounds it. Without one, the partition's is taken to be long."""
+    """Returns the time limit, as sbatch rounds it, or infinity if none is given."""
     text = os.environ.get("SBATCH_TIMELIMIT") or "0"
     for flag, following in pairwise([*sbatch, ""]):
         if given := re.fullmatch(r"(?:--time(?:=|$)|-t)(.*)", flag):
@@ -182,14 +181,15 @@ def _minutes(sbatch: Sequence[str]) -> float:
 
 
 def _ending(launch: Launch, name: str) -> str:
-    if (launch.folder / name).exists():
-        return launches.describe((launch.folder / name).read_text().strip())
+    if code := launch.text(name).strip():
+        return launches.describe(code)
     return "stopped" if (launch.folder / "stop").exists() else launches.describe(job.LOST)
 
 
 def _queued(launch: Launch) -> dict[str, str]:
-    """The number and state of each job that has not ended. By name, since numbers are reused."""
+    """Returns each unended job's state by its number. It asks by name, as numbers are reused."""
     record = launch.read()
-    flags = ["--noheader", "--me", *["--array"] * ("runs" in record), f"--name={record['job']}"]
+    array = ["--array"] if "runs" in record else []
+    flags = ["--noheader", "--me", *array, f"--name={record['job']}"]
     words = shell.run(["squeue", *flags, "--format=%i %T"]).split()
     return dict(zip(words[::2], words[1::2], strict=True))

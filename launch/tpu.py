@@ -8,11 +8,11 @@ from itertools import pairwise
 
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.launch import job
-from fidicl_jax.launch.launches import JOINING, NO_STORE, Launch, Need, check_joins, check_needs
-from fidicl_jax.launch.pod import ACTIVE, ARCHIVE, ENDED, Pod, Request
+from fidicl_jax.launch.launches import MULTI_HOST, NO_STORE, Launch, Need, check_needs, check_spans
+from fidicl_jax.launch.pod import ACTIVE, ARCHIVE, ENDED, Pod, PodRequest
 from fidicl_jax.launch.shell import Shell, ToolError
 from fidicl_jax.launch.tree import Tree
-from fidicl_jax.launch.watcher import NEWS
+from fidicl_jax.launch.watcher import TROUBLE
 from fidicl_jax.training import accelerators
 
 _OUTPUTS = (
@@ -26,7 +26,7 @@ def run(
     launch: Launch,
     tools: Shell,
     command: Sequence[str],
-    needs: Sequence[Need] = (),
+    needs: Sequence[Need],
     *,
     project: str,
     zone: str,
@@ -38,6 +38,10 @@ def run(
     keep: bool,
     poll: float,
 ) -> None:
+    """Requests a pod, or reuses a kept one, and starts a watcher that runs `fidicl COMMAND` there.
+
+    Everything that can be checked is checked first, since a pod is billed from its creation.
+    """
     tpu = accelerators.find(accelerator)
     if tpu.platform != "tpu" or not tpu.runtime:
         raise InputError(f"{tpu.name} is not a Cloud TPU; for GPUs, use fidicl launch gpu or slurm")
@@ -50,16 +54,17 @@ def run(
         for word in command
         for part in (word.split("=", 1) if word[:2] == "--" else [word])
     ]
-    check_joins(command, tpu.hosts)
+    check_spans(command, tpu.hosts)
     check_needs(needs, "tpu", tpu.hosts, tpu.devices, f"--accelerator {tpu.name}")
-    if all(one.store for one in needs if one.reads_store):  # as a gin file may have named it
-        words += [word for one in needs if one.store for word in ("--store", one.store)]
-    tasks = _builds(words, tpu.hosts) or any(one.imports_tasks for one in needs)
-    _check_places(words)
+    if all(need.store for need in needs if need.reads_store):  # a gin file may have named it
+        words += [word for need in needs if need.store for word in ("--store", need.store)]
+    tasks = _needs_tasks_extra(words, tpu.hosts) or any(need.imports_tasks for need in needs)
+    _check_outputs(words)
     tree = Tree.here()
     tree.check_holds(words)
-    flags = ["--spot"] * spot + [f"--service-account={service_account}"] * bool(service_account)
-    request = Request(
+    flags = ["--spot"] if spot else []
+    flags += [f"--service-account={service_account}"] if service_account else []
+    request = PodRequest(
         project=project,
         zone=zone,
         accelerator=tpu.name,
@@ -81,10 +86,10 @@ def run(
     except ToolError as error:
         raise InputError(f"{error}. To see what is missing, run: fidicl launch tpu check") from None
     if tools.dry:
-        return _rehearse(pod, tools, tree)
-    kept = _kept(launch, request)
+        return _print_commands(pod, tree)
+    kept = _reusable_pod(launch, request)
     launch.folder.mkdir(parents=True, exist_ok=True)
-    (launch.folder / NEWS).unlink(missing_ok=True)
+    (launch.folder / TROUBLE).unlink(missing_ok=True)
     tree.pack(launch.folder / ARCHIVE)  # once, so that a recreated pod runs the same code
     if kept:
         launch.write(asdict(replace(request, pod=kept)))
@@ -94,8 +99,8 @@ def run(
 
 
 def status(launch: Launch) -> str:
-    news = (launch.folder / NEWS).read_text() if (launch.folder / NEWS).exists() else ""
-    return _status(launch) + (f". {news}" if news else "")
+    trouble = launch.text(TROUBLE)
+    return _status(launch) + (f". {trouble}" if trouble else "")
 
 
 def _status(launch: Launch) -> str:
@@ -106,23 +111,24 @@ def _status(launch: Launch) -> str:
     if launch.running():
         return f"running; {about}"
     answers = pod.poll() if state == ACTIVE else []
-    workers = ", ".join(one.status or "no answer" for one in answers) or "none"
+    workers = ", ".join(answer.status or "no answer" for answer in answers) or "none"
     ending = "not watched" if job.status(launch.folder) in (job.LOST, "143") else launch.status()
     return f"{ending}; {about}, and stays until it is deleted; workers: {workers}"
 
 
-def log(launch: Launch, worker: int) -> str:
+def log(launch: Launch, *, worker: int) -> str:
+    """Returns the watcher's log, and then the end of one worker's."""
     pod = Pod.of(launch)
     if worker >= pod.request.hosts:
         raise InputError(f"the workers of {launch.name} are 0 to {pod.request.hosts - 1}")
-    path = pod.log(worker)
-    text = path.read_text(errors="replace") if path.exists() else ""
-    return launch.log() + (f"\nWorker {worker}:\n{text}" if text else "")
+    text = launch.text(f"worker-{worker}.log")
+    return launch.text("log") + (f"\nWorker {worker}:\n{text}" if text else "")
 
 
-def stop(launch: Launch, *, delete: bool = False) -> None:
+def stop(launch: Launch, *, delete: bool) -> None:
+    """Lets the workers save, and deletes the pod. A kept pod goes only with `delete`."""
     job.stop(launch.folder)
-    (launch.folder / NEWS).unlink(missing_ok=True)
+    (launch.folder / TROUBLE).unlink(missing_ok=True)
     pod = Pod.of(launch)  # only now, as the watcher may just have replaced it
     try:
         if pod.state() == ACTIVE:
@@ -151,9 +157,9 @@ def _save(pod: Pod) -> None:
         warn(f"the workers may not have saved: {error}")
 
 
-def _builds(words: Sequence[str], hosts: int) -> bool:
-    """Whether the workers need the tasks extra."""
-    if words[0] not in JOINING or set(_STORES) & set(words):
+def _needs_tasks_extra(words: Sequence[str], hosts: int) -> bool:
+    """Returns whether the workers must build a store, and refuses where they cannot."""
+    if words[0] not in MULTI_HOST or set(_STORES) & set(words):
         return words[0] == "tasks"
     if hosts > 1:
         raise InputError(
@@ -167,19 +173,19 @@ def _builds(words: Sequence[str], hosts: int) -> bool:
     return True
 
 
-def _check_places(words: Sequence[str]) -> None:
-    """A worker's disk is wiped by each new install, also in a pod that is kept."""
-    if words[0] in JOINING and not set(_OUTPUTS) & set(words):
+def _check_outputs(words: Sequence[str]) -> None:
+    """Refuses outputs and stores on a worker's disk, which each new install wipes."""
+    if words[0] in MULTI_HOST and not set(_OUTPUTS) & set(words):
         raise InputError(f"name a gs:// URL for the output of {words[0]} on the command line")
     for flag, value in pairwise(words):
         if flag in _OUTPUTS and "://" not in value:
             raise InputError(f"{flag} {value} would be deleted with the pod; give a gs:// URL")
-        if flag in _STORES and "://" not in value and words[0] in JOINING:
+        if flag in _STORES and "://" not in value and words[0] in MULTI_HOST:
             raise InputError(f"the workers would not have the store {value}; give its gs:// URL")
 
 
-def _kept(launch: Launch, request: Request) -> str | None:
-    """The pod that an earlier launch of this name left, if it is still of use."""
+def _reusable_pod(launch: Launch, request: PodRequest) -> str | None:
+    """Returns the pod that an earlier launch of this name left, if it is still of use."""
     if not launch.exists():
         return None
     earlier = Pod.of(launch)
@@ -195,14 +201,15 @@ def _kept(launch: Launch, request: Request) -> str | None:
     return earlier.request.pod
 
 
-def _rehearse(pod: Pod, tools: Shell, tree: Tree) -> None:
+def _print_commands(pod: Pod, tree: Tree) -> None:
+    """Goes through the life of a pod whose shell only prints, for a dry run."""
     pod.create()
-    tools.comment(f"Once the pod is active, it gets the working tree's {len(tree.files)} files:")
+    print(f"# Once the pod is active, it gets the working tree's {len(tree.files)} files:")
     pod.stop()
     pod.install()
     pod.start()
-    tools.comment(f"Every {pod.request.poll:g} seconds:")
+    print(f"# Every {pod.request.poll:g} seconds:")
     pod.state()
     pod.poll()
-    tools.comment("After preemption:" if pod.request.keep else "After preemption, and at the end:")
+    print("# After preemption:" if pod.request.keep else "# After preemption, and at the end:")
     pod.delete()

@@ -15,18 +15,21 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.launch import shell
 
-_OF_A_CLONE = {Path("constraints.txt"), Path("launch/install.sh"), Path("launch/job.py")}
+_CLONE_FILES = {Path("constraints.txt"), Path("launch/install.sh"), Path("launch/job.py")}
+_TOP_LEVEL = ("gin", "launch", "tasks")  # in a clone, these lie beside the package
 _PROJECT = Path("project")  # where a repository that is not ours lies, within our source
 
 
 @dataclass(frozen=True)
 class Tree:
+    """The files of the user's git repository, by their paths relative to `root`."""
+
     root: Path
     files: frozenset[Path]
 
     @classmethod
     def here(cls) -> "Tree":
-        """Tracked files as they now are, and the untracked ones that git does not ignore."""
+        """Lists the current repository's files, tracked or not, except those that git ignores."""
         try:
             root = Path(shell.run(["git", "rev-parse", "--show-toplevel"]).removesuffix("\n"))
         except shell.ToolError as error:
@@ -40,12 +43,12 @@ class Tree:
 
     @property
     def directory(self) -> Path:
-        """The current one, within the archive."""
+        """The current folder's path within the archive."""
         return self._top / Path.cwd().relative_to(self.root)
 
     @property
     def _top(self) -> Path:
-        return Path() if self.files >= _OF_A_CLONE else _PROJECT
+        return Path() if self.files >= _CLONE_FILES else _PROJECT
 
     def check_holds(self, values: Iterable[str]) -> None:
         """Refuses a path that exists here but would not on a worker."""
@@ -59,6 +62,7 @@ class Tree:
                 )
 
     def pack(self, archive: Path) -> None:
+        """Writes the files as a .tar.gz, with fidicl-jax too unless they are a clone of it."""
         with replacing(archive) as temporary, tarfile.open(temporary, "w:gz") as tar:
             if self._top == _PROJECT:
                 _add_installed(tar)
@@ -68,7 +72,7 @@ class Tree:
 
 
 def _add_installed(tar: tarfile.TarFile) -> None:
-    """This very fidicl-jax, which has checked the command, as a project to install."""
+    """Adds the installed fidicl-jax, which has checked the command, as a project to install."""
     package, installed = Path(fidicl_jax.__file__).parent, metadata.distribution("fidicl-jax")
     texts = {"pyproject.toml": _pyproject(installed).encode()}
     # An editable install has the clone's pins, and a wheel carries them.
@@ -76,11 +80,13 @@ def _add_installed(tar: tarfile.TarFile) -> None:
     carried = installed.read_text("extra_metadata/constraints.txt") or ""
     texts["constraints.txt"] = pins.read_bytes() if pins.exists() else carried.encode()
     for name in ("install.sh", "job.py", "cuda.txt"):
-        texts[f"launch/{name}"] = (package / "launch" / name).read_bytes()
-    # Read, not added: an install's files may be links, to its source or to its installer's cache.
-    for folder, _, names in os.walk(package, followlinks=True):
-        for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
-            texts[str(path.relative_to(package.parent))] = path.read_bytes()
+        texts[f"launch/{name}"] = Path(__file__).with_name(name).read_bytes()
+    top = Path(fidicl_jax.__path__[-1])
+    for root, pattern in [(package, "**/*"), *((top, f"{name}/**/*") for name in _TOP_LEVEL)]:
+        for path in root.glob(pattern):
+            # Read, not added: an installer may have made the files links into its cache.
+            if path.is_file() and path.suffix != ".pyc" and path.name not in _TOP_LEVEL:
+                texts[f"fidicl_jax/{path.relative_to(root)}"] = path.read_bytes()
     for name, text in sorted(texts.items()):
         entry = tarfile.TarInfo(name)
         entry.size = len(text)
@@ -88,6 +94,7 @@ def _add_installed(tar: tarfile.TarFile) -> None:
 
 
 def _pyproject(installed: metadata.Distribution) -> str:
+    """Rebuilds a pyproject.toml from the installed package's metadata."""
     groups: dict[str, list[str]] = {"": []}
     for line in installed.requires or ():
         extra = re.search(r"(;| and) extra == .(.+).$", line)
@@ -100,7 +107,7 @@ def _pyproject(installed: metadata.Distribution) -> str:
             "[project.optional-dependencies]",
             *(f"{extra} = {json.dumps(lines)}" for extra, lines in groups.items()),
             "[project.scripts]",
-            *(f'{one.name} = "{one.value}"' for one in installed.entry_points),
+            *(f'{script.name} = "{script.value}"' for script in installed.entry_points),
             "",
         ]
     )

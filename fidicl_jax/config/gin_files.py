@@ -11,9 +11,10 @@ from typing import Any
 
 import gin
 
+import fidicl_jax
 from fidicl_jax.errors import InputError, unknown
 
-PACKAGED = Path(__file__).parents[1] / "gin"
+PACKAGED = Path(fidicl_jax.__path__[-1], "gin")
 # Gin's own text, as in "Training.steps=100", or a name with a Python value.
 Binding = str | tuple[str, Any]
 

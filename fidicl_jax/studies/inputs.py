@@ -66,7 +66,7 @@ def _files_hash(data: Data, models: Iterable[str]) -> str:
         Path(name) for task in data.own_tasks for name in (task.train, task.validation) if name
     ]
     if data.modules and (own := sys.modules.get("fidicl_jax.tasks.own")):
-        files += own.FILES
+        files += own.files()
     mirror = data.data_dir or os.environ.get("FIDICL_DATA_DIR")
     return key_of(
         [path.is_file() and file_hash(path) for path in files],

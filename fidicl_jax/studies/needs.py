@@ -25,6 +25,12 @@ def command_need(config: Experiment) -> Need:
     )
 
 
+def training_need(config: Experiment) -> Need:
+    """Checks a training's settings, and returns what it needs."""
+    config.training_settings()
+    return command_need(config)
+
+
 def study_needs(study: Experiment, workdir: str) -> list[Need]:
     """Returns what each command of a study needs. A run that only selects has an empty need."""
     found = []

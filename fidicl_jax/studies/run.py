@@ -31,7 +31,7 @@ def run_study(
     only: str | None = None,
     progress: bool = False,
     hosts: processes.Hosts = (None, None, None),
-) -> Results:
+) -> Results | None:
     """Trains, selects and evaluates a study's runs, as `fidicl study` does.
 
     Calling it again resumes. Each training and evaluation has a new process, and independent runs
@@ -50,7 +50,8 @@ def run_study(
             the number of hosts, and this one's number. The first host writes the results.
 
     Returns:
-        The results of every run in the folder, with a `run` column.
+        The results of every run in the folder, with a `run` column. With `only`, and on every host
+        but the first, it returns None, since other processes are writing them.
 
     Raises:
         InputError: a run's settings were refused, and nothing was started. Or some runs failed,
@@ -78,5 +79,4 @@ def run_study(
             f"these runs did not finish: {listed(left)}; the same command tries again. "
             f"{schedule.failures[0]}"
         )
-    # Another host may not see the first one's files.
-    return Results(folder.path) if process_id else load_results(folder.path)
+    return None if only or process_id else load_results(folder.path)

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from fidicl_jax.api.evaluate import evaluate
+from fidicl_jax.api.tasks import list_tasks
 from fidicl_jax.config.experiment import Experiment, load_config
 from fidicl_jax.errors import InputError
 from fidicl_jax.io import hosts, program
@@ -41,7 +42,7 @@ def _check(study: Experiment, only: str | None, parents_tasks: Sequence[str]) ->
         for run in runs:
             for command, config in run.configs.items():
                 for task in set(parents_tasks).intersection(run.tasks(command)):
-                    config.data.registries().catalog.tasks_of(task)
+                    list_tasks(config, task)
     except InputError as error:
         raise InputError(
             "a study's runs have processes of their own, which lack the tasks and methods that "

@@ -70,6 +70,7 @@ def run(tmp_path, monkeypatch):
     log = tmp_path / "log"
     monkeypatch.setattr(processes, "PROGRAM", [sys.executable, "-S", "-c", STAND_IN, str(log)])
     monkeypatch.setattr(study.report, "print_summary", lambda _: None)
+    monkeypatch.setattr("fidicl_jax.studies.run.load_results", lambda path: path)  # a stand-in's
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "study.gin").write_text(STUDY)
 
@@ -227,7 +228,7 @@ def test_the_library_call_is_silent_and_names_a_failures_cause(run, tmp_path, mo
         fi.run_study(config, tmp_path / "work")
     monkeypatch.delenv("FAIL")
     results = ThreadPoolExecutor().submit(fi.run_study, config, tmp_path / "work").result()
-    assert (results.path, statuses(tmp_path)) == (tmp_path / "work", {"other": "finished"})
+    assert (results, statuses(tmp_path)) == (tmp_path / "work", {"other": "finished"})
     assert capfd.readouterr() == ("", "")
 
 

@@ -102,7 +102,7 @@ def world(tmp_path, monkeypatch, capsys):
     for name, value in (shared | {"XDG_STATE_HOME": str(tmp_path / "state 100%")}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("fidicl_jax.cli.launch.check_settings", lambda _: None)  # takes seconds
+    monkeypatch.setattr("fidicl_jax.cli.launch.check_settings", lambda _: [])  # takes seconds
     monkeypatch.setattr(launches, "FIDICL", (str(tmp_path / "bin/fidicl"),))
 
     clone = tmp_path / "clone"

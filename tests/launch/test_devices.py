@@ -9,7 +9,6 @@ import jax
 import pytest
 
 from fidicl_jax import export_checkpoint, load_checkpoint
-from fidicl_jax.cli import hardware
 from fidicl_jax.cli.main import main
 from fidicl_jax.errors import InputError
 from fidicl_jax.io import hosts, progress
@@ -50,16 +49,17 @@ def test_a_slurm_nodes_only_task_gets_all_its_gpus(monkeypatch, tasks, own):
     monkeypatch.setenv("SLURM_NTASKS", tasks)
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
-    hardware.join(SimpleNamespace(coordinator="auto", processes=None, process_id=None))
+    hosts.join("auto", None, None)
     initialize.assert_called_once_with(local_device_ids=own)
 
 
 def test_only_work_that_lasts_counts_as_progress(tmp_path, monkeypatch):
     monkeypatch.setenv("FIDICL_PROGRESS", str(mark := tmp_path / "mark"))
-    list(progress.track([1], 1, "programs"))
-    list(progress.track([], 1, "steps", kept=True))
-    assert not mark.exists()
-    list(progress.track([1], 1, "steps", kept=True))
+    with progress.shown():
+        list(progress.track([1], 1, "programs"))
+        list(progress.track([], 1, "steps", kept=True))
+        assert not mark.exists()
+        list(progress.track([1], 1, "steps", kept=True))
     assert mark.exists()
 
 
@@ -78,21 +78,24 @@ def test_compiled_programs_lie_where_every_host_and_restart_finds_them(
     tmp_path, monkeypatch, backend, several, output, shared, where
 ):
     monkeypatch.chdir(tmp_path)
-    values = {"jax_compilation_cache_dir": None}
     seen = SimpleNamespace(
-        config=SimpleNamespace(values=values, update=values.__setitem__),
         default_backend=lambda: backend,
         distributed=SimpleNamespace(is_initialized=lambda: several),
     )
     monkeypatch.setattr(runtime, "jax", seen)
     if not shared:
         monkeypatch.setattr(hosts, "largest", lambda _: 1)  # another process misses the mark
-    monkeypatch.delenv("EPATH_USE_TF", raising=False)
-    runtime.keep_compiled_programs(output and as_path(output))
-    assert os.environ["EPATH_USE_TF"] == "0"
+    values = runtime._cache_settings(output and as_path(output))
     folders = {"output": f"{output}/compiled", "own": str(runtime.cache_dir() / "compiled")}
-    assert values["jax_compilation_cache_dir"] == folders.get(where)
+    assert values.get("jax_compilation_cache_dir") == folders.get(where)
     assert not any(tmp_path.rglob(".seen-*"))
+
+
+def test_tensorflow_is_kept_from_buckets_only_while_programs_compile(monkeypatch):
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    with runtime.compile_cache():
+        assert os.environ["EPATH_USE_TF"] == "0"
+    assert "EPATH_USE_TF" not in os.environ
 
 
 def test_an_export_to_a_bucket_gets_past_a_full_disk(checkpoint, monkeypatch):

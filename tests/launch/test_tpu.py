@@ -12,7 +12,7 @@ from fidicl_jax.cli import launch
 from fidicl_jax.cli.launch import check_settings
 from fidicl_jax.launch import job, project, watcher
 from fidicl_jax.launch.launches import Launch
-from fidicl_jax.launch.pod import Answer, Pod
+from fidicl_jax.launch.pod import Pod, WorkerStatus
 from tests.launch import standins
 from tests.launch.conftest import ROOT
 
@@ -47,7 +47,7 @@ def test_a_preempted_pod_is_recreated_with_the_same_tree_and_deleted_at_the_end(
     assert "--constraints constraints.txt .[tpu,gcs]\n" in world.read("installs")
 
     world.write("offline")  # which must not count as preemption
-    world.until(lambda: "Asking again" in Launch("tpu", "a").log())
+    world.until(lambda: "Asking again" in Launch("tpu", "a").text("log"))
     world.write("finish")
     (world.folder / "offline").unlink()
     assert world.ending("tpu") == "finished, with no pod"
@@ -120,7 +120,10 @@ def pod(world, monkeypatch):
 
 
 def test_no_length_of_silence_and_no_surprise_deletes_a_pod(world, pod):
-    pod.poll.side_effect = [*[[Answer(None), Answer("0")]] * 2000, KeyError("a surprise")]
+    pod.poll.side_effect = [
+        *[[WorkerStatus(None), WorkerStatus("0")]] * 2000,
+        KeyError("a surprise"),
+    ]
     with pytest.raises(KeyError):
         watcher.watch(pod)
     assert not pod.delete.called and len(world.pods()) == 1
@@ -129,7 +132,7 @@ def test_no_length_of_silence_and_no_surprise_deletes_a_pod(world, pod):
 @pytest.mark.parametrize(("keep", "pods"), [(False, 3), (True, 1)])
 def test_a_silent_worker_does_not_hide_the_failure_of_another(world, pod, keep, pods):
     pod.request = replace(pod.request, keep=keep)
-    pod.poll.side_effect = [[Answer(None), Answer("1")]] * 100
+    pod.poll.side_effect = [[WorkerStatus(None), WorkerStatus("1")]] * 100
     assert watcher.watch(pod) == 1
     assert pod.start.call_count == 3
     assert (len(world.read("created").split()), len(world.pods())) == (pods, int(keep))
