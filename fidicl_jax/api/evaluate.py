@@ -1,24 +1,27 @@
 """`evaluate`: from settings and a model's name to a result folder."""
 
 import logging
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from fidicl_jax.config.experiment import Experiment, File, as_config
-from fidicl_jax.errors import InputError, warn
-from fidicl_jax.evaluation.evaluate import evaluate as evaluate_learners
-from fidicl_jax.evaluation.evaluate import make_learners
-from fidicl_jax.fusion.methods import AUTO, OTHER_NAMES, READOUT
+from fidicl_jax.errors import InputError
+from fidicl_jax.evaluation.evaluate import evaluate_learners
+from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
 from fidicl_jax.io import hosts, lock
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.io.progress import shown
+from fidicl_jax.learners import registry
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer
 from fidicl_jax.model.loading import open_model
-from fidicl_jax.predict.settings import Settings, layout_note, own_method
+from fidicl_jax.model.record import Record
 from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.results.loading import Results
 
@@ -51,7 +54,8 @@ def evaluate(
 
     Args:
         model: a Hub name, a folder, a URL, or a checkpoint from `load_checkpoint`. A checkpoint
-            keeps its float type and devices.
+            keeps its float type and devices, and is known by its `fingerprint`: if you change its
+            weights, use a new `output`.
         config: an `Experiment`, or gin files. It holds every setting, also those with no argument
             here, such as `Protocol.keep_overlap`.
         tasks: suites, tasks or mixtures. The default is the paper's "meta_test_11".
@@ -96,14 +100,18 @@ def evaluate(
     given = {name: value for name, value in arguments.items() if value is not None}
     config = as_config(config).override(given)
     check_evaluation(config, needs_output=False)
+    if loaded and config.evaluation.dtype not in ("auto", loaded.model.dtype_name):
+        raise InputError(
+            f"{loaded.name} was loaded in {loaded.model.dtype_name}; to evaluate it in "
+            f"{config.evaluation.dtype}, give its name and not the checkpoint"
+        )
     config.hardware.announce()
-    if config.evaluation.output:
-        results = Results(as_path(config.evaluation.output))
-    else:
-        scratch = TemporaryDirectory(prefix="fidicl-results-")
-        results = Results(Path(scratch.name), scratch)
-    with lock.holding(results.path), runtime.compile_cache(results.path), shown(progress):
-        _evaluate(config, loaded, results.path)
+    with ExitStack() as stack:
+        name = config.evaluation.output or stack.enter_context(TemporaryDirectory(prefix="fidicl-"))
+        folder = as_path(name)
+        with lock.holding(folder), runtime.compile_cache(folder), shown(progress):
+            results = Results(folder, _evaluate(config, loaded, folder))
+        weakref.finalize(results, stack.pop_all().close)  # a temporary folder goes with them
     return results
 
 
@@ -114,21 +122,25 @@ def check_evaluation(config: Experiment, *, needs_output: bool = True) -> None:
         InputError: a method is unknown, a setting does not suit it, or no output is named.
     """
     settings = config.evaluation
-    if needs_output and not settings.output:
+    if settings.output == "" or (needs_output and settings.output is None):
         raise InputError("name the result folder with --output")
     runtime.check_dtype(settings.dtype, training=bool(config.tunings()))
+    if not settings.fusions:
+        raise InputError("the list of fusion methods is empty")
     config.data.find_methods(settings.fusions)
-    for fusion in settings.fusions:
-        Settings(fusion=fusion, **settings.rules).check()
+    for name in settings.fusions:
+        registry.check_name(name)
+    Record(**settings.rules)  # which checks the layout and the ensemble rule
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | Integral) else value
 
 
-def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> None:
+def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> list[list[Any]]:
+    """Opens the store, the model and the learners, and returns the rows of the result table."""
     settings, protocol, data = config.evaluation, config.protocol, config.data
-    fusions = settings.fusions
+    # The store comes first, so that a mistyped task is refused before the weights download.
     store = data.open_store(
         loaded.tokenizer if loaded else load_tokenizer(settings.model),
         protocol.task_names,
@@ -139,17 +151,25 @@ def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> No
     record = checkpoint.record
     if record.is_inferred and not settings.layout:
         record = record.continuing(output, hosts.from_first(ResultFolder(output).layout))
-    checkpoint = replace(checkpoint, record=replace(record, **settings.rules))
-    own = record.fusion
-    note = f"It is read in the {checkpoint.record.layout} layout"
-    note = note if own else layout_note(checkpoint, None)
-    if AUTO in fusions:
-        data.find_methods([own])
-        own = own and own_method(checkpoint)
-        why = "was trained for it" if own else "was not trained for fusion, which would harm it"
-        log.info("auto is %s: %s %s. %s.", own or READOUT, checkpoint.name, why, note)
-    if others := [name for name in fusions if name not in (*OTHER_NAMES, "zero-shot", own)]:
-        warn(f"{checkpoint.name} was not trained for {', '.join(others)}. {note}")
-    named = [(own or READOUT) if name == AUTO else name for name in fusions]
-    learners = make_learners(checkpoint, named, tunings=config.tunings())
-    evaluate_learners(checkpoint, learners, store, protocol, output)
+    checkpoint = replace(
+        checkpoint,
+        record=replace(record, **settings.rules),
+        attention=config.hardware.attention or checkpoint.attention,
+    )
+    names = [_resolve(name, checkpoint, config) for name in settings.fusions]
+    learners = registry.make_learners(checkpoint, names, tunings=config.tunings())
+    return evaluate_learners(checkpoint, learners, store, protocol, output)
+
+
+def _resolve(name: str, checkpoint: Checkpoint, config: Experiment) -> str:
+    """Returns the learner that `name` stands for, and warns if the model is not trained for it."""
+    record = checkpoint.record
+    if name == AUTO:
+        config.data.find_methods([record.fusion])
+        name, reason = registry.resolve_auto(checkpoint)
+        layout = f"It is read in the {record.layout} layout"
+        note = layout if record.fusion else registry.layout_note(checkpoint)
+        log.info("auto is %s: %s. %s.", name, reason, note)
+    elif name != ZERO_SHOT.name:
+        registry.warn_if_untrained(name, checkpoint)
+    return name

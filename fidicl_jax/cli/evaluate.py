@@ -6,6 +6,7 @@ from fidicl_jax.api.evaluate import check_evaluation, evaluate
 from fidicl_jax.cli import options, report, terminal
 from fidicl_jax.config.experiment import Experiment
 from fidicl_jax.io import hosts
+from fidicl_jax.io.paths import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,8 @@ def settings(args: argparse.Namespace) -> Experiment:
 def run(args: argparse.Namespace) -> None:
     config = settings(args)
     hosts.join(args.coordinator, args.processes, args.process_id)
-    output = evaluate(config=config).path
+    evaluate(config=config)
     if hosts.is_first():
+        output = as_path(str(config.evaluation.output))
         report.print_summary([output])
         terminal.say(f"Wrote {output / 'results.csv'}. For charts: fidicl report {output}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from fidicl_jax.errors import FidiclWarning
@@ -16,7 +17,7 @@ from fidicl_jax.io import progress
 
 
 def plain(text: str) -> str:
-    """One line with no control characters, so that users' text cannot drive the terminal."""
+    """Returns one line with no control characters, so users' text cannot drive the terminal."""
     line = "".join(c if c.isprintable() else " " for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return line.encode(encoding, "replace").decode(encoding)
@@ -35,6 +36,7 @@ class _Notes(logging.Handler):
 def messages() -> Iterator[None]:
     """Shows progress, and each of the package's notes and warnings as one line."""
     logger, handler = logging.getLogger("fidicl_jax"), _Notes()
+    level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
@@ -49,7 +51,8 @@ def messages() -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(handler)
-        logger.propagate = True
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def width() -> int:
@@ -57,7 +60,7 @@ def width() -> int:
 
 
 def print_row(cells: Sequence[str], widths: Sequence[int]) -> None:
-    """A line of a table whose widths are fixed, so that it can stream."""
+    """Prints one line of a table whose widths are fixed, so that its rows can stream."""
     fitted = []
     for cell, size in zip(cells, widths, strict=True):
         text = plain(cell[: 4 * size])
@@ -67,10 +70,14 @@ def print_row(cells: Sequence[str], widths: Sequence[int]) -> None:
 
 
 def print_table(title: str, head: list[str], rows: list[list[str]], note: str = "") -> None:
-    """Nothing is cut, since runs' names may differ only at the end. Empty columns are left out."""
-    print(plain(title))
-    columns = [[*map(plain, one)] for one in zip(head, *rows, strict=True) if any(one[1:])]
-    widths = [max(map(cell_len, column)) for column in columns]
-    for cells in zip(*columns, strict=True):
-        print_row(cells, widths)
-    print(f"{plain(note)}\n" if note else "")
+    """Prints a table without its empty columns."""
+    kept = [index for index in range(len(head)) if any(row[index] for row in rows)]
+    table = Table(*(Column(Text(plain(head[i]))) for i in kept), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(plain(row[i])) for i in kept))
+    # No cell is cut or wrapped, since runs' names may differ only at the end.
+    console = Console(width=sys.maxsize, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    lines = [plain(title), *map(str.rstrip, captured.get().splitlines()), plain(note)]
+    print(*filter(None, lines), sep="\n", end="\n\n")

@@ -10,10 +10,10 @@ from typing import Annotated
 import numpy as np
 
 from fidicl_jax.data import paper
-from fidicl_jax.data.episodes import distinct
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.perturbations import PERTURBATIONS
 from fidicl_jax.data.store import ANY_SEED, Store, StoredTask
+from fidicl_jax.data.strategies import distinct
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.fusion.methods import ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
@@ -23,7 +23,7 @@ from fidicl_jax.results.folder import OTHER_TASK, Cell
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol(Checked):
-    """The defaults are the paper's main table."""
+    """The tasks, templates, shots and seeds to evaluate. The defaults are the paper's."""
 
     tasks: Sequence[str] = ("meta_test_11",)
     templates: Sequence[str] = ()  # all of them
@@ -45,39 +45,44 @@ class Protocol(Checked):
 
     @property
     def task_names(self) -> list[str]:
-        """With each suite spelled out."""
+        """The names in `tasks`, with each suite replaced by its tasks."""
         return list(
             dict.fromkeys(task for name in self.tasks for task in paper.SUITES.get(name, [name]))
         )
 
     def cells(self, task: StoredTask, fusion: str) -> Iterator[Cell]:
+        """Yields the cells to measure for one template of a task, and one method."""
         if fusion == ZERO_SHOT.name:
             yield Cell(task.dataset, task.template, fusion, 0, 0, "none")
         elif task.support_sets != {}:
-            one_set = any(ANY_SEED in sets for sets in (task.support_sets or {}).values())
-            settings = product(self.shots, [0] if one_set else self.seeds, self.perturbations)
+            single_set = any(ANY_SEED in sets for sets in (task.support_sets or {}).values())
+            settings = product(self.shots, [0] if single_set else self.seeds, self.perturbations)
             for setting in dict.fromkeys(settings):
                 yield Cell(task.dataset, task.template, fusion, *setting)
 
 
 class TaskData:
-    """One template of one task, in a store."""
+    """Reads the queries and shots of one template of one task from the token store."""
 
     def __init__(self, store: Store, task: StoredTask) -> None:
         self.store, self.task = store, task
 
     def queries(self, limit: int | None) -> tuple[list[Example], int]:
-        """The rows that can be ranked, or a sample of them, and how many others were skipped."""
+        """Returns the queries that can be ranked, or a sample, and how many cannot be."""
         file = self.store.open(self.task, "validation")
         usable = np.flatnonzero(file.gold >= 0).tolist()
         skipped = self.task.splits["validation"].skipped + len(file) - len(usable)
         if limit is not None:
             # By source row, so that all templates get the same sample, and a larger one holds it.
-            usable = sorted(sorted(usable, key=lambda i: _draw(file.source_rows[i]))[:limit])
+            usable = sorted(sorted(usable, key=lambda i: _sample_rank(file.source_rows[i]))[:limit])
         return [file[index] for index in usable], skipped
 
     def supports(self, shots: int, seed: int) -> list[Example] | None:
-        """None if the task has no set so large. Fewer shots are the first of a larger set."""
+        """Returns the shots for `seed`, or None if the task has no set so large.
+
+        They come from the task's published sets if it has any, and from its train split if not.
+        A smaller set is the start of a larger one.
+        """
         sets = self.task.support_sets
         if sets is None:
             if "train" not in self.task.splits:
@@ -101,5 +106,5 @@ class TaskData:
         return {shot.row: shot for shot in self.store.open(self.task, "support")}
 
 
-def _draw(row: int) -> bytes:
+def _sample_rank(row: int) -> bytes:
     return hashlib.blake2s(str(row).encode(), digest_size=8).digest()

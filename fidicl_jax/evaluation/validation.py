@@ -4,16 +4,18 @@ from collections.abc import Callable
 
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import warn
-from fidicl_jax.evaluation.evaluate import data_hash, make_learners
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.runner import Plan, Runner
-from fidicl_jax.io.identity import key_of
+from fidicl_jax.io.identity import data_hash, key_of
+from fidicl_jax.learners.registry import make_learners
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.results.summary import task_means
 from fidicl_jax.training.config import RunConfig
 
 
 class StoreValidator:
+    """Scores checkpoints on the run's validation tasks, with its own method and seed 0."""
+
     def __init__(self, store: Store, run: RunConfig) -> None:
         settings, self._fusion = run.validation, run.episodes.fusion
         protocol = Protocol(
@@ -30,6 +32,7 @@ class StoreValidator:
         self.fingerprint = key_of([data_hash(task) for task in self._plan.tasks])
 
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
+        """Returns each task's accuracy, and calls `between` after each template."""
         runner, accuracies = Runner(self._plan, make_learners(checkpoint, [self._fusion])), []
         for _, result in runner.run(self._plan.cells):
             accuracies.append((result.cell, result.accuracy))

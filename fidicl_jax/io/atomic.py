@@ -1,4 +1,4 @@
-"""Replace a file whole or not at all."""
+"""Replaces a file whole or not at all."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _TEMPORARY = re.compile(r"\.fidicl-\w+\.tmp")
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, before the work that would fill `path`."""
+    """Raises an `InputError` unless the file can be written, before the work that fills it."""
     if is_remote(path):
         with reaching(path):
             if path.is_dir():
@@ -40,7 +40,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def naming_full_disk(path: str | Path) -> Iterator[None]:
-    """A failed write names no file, or a temporary one, and the user must know which disk."""
+    """Names `path` in a full disk's error, which otherwise names a temporary file or none."""
     try:
         yield
     except OSError as error:
@@ -53,7 +53,7 @@ def naming_full_disk(path: str | Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path beside `path`, which takes its place if the block succeeds.
+    """Yields a temporary path beside `path`, which takes its place if the block succeeds.
 
     The caller creates the file, so it gets the usual permissions, or those of the file it
     replaces. A symbolic link keeps pointing at the new content. For a bucket, the temporary path
@@ -77,5 +77,5 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def _temporary(beside: Path) -> Path:
-    return beside.with_name(f".fidicl-{secrets.token_hex(6)}.tmp")
+def _temporary(neighbour: Path) -> Path:
+    return neighbour.with_name(f".fidicl-{secrets.token_hex(6)}.tmp")

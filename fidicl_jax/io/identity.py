@@ -48,16 +48,21 @@ _MOST_CHANGES = 6  # in one message
 
 
 def key_of(*parts: Any) -> str:
-    """A hash of JSON values."""
+    """Returns a hash of JSON values."""
     return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:32]
 
 
+def data_hash(task: Any) -> str:
+    """Returns a hash of a `StoredTask`'s token files and of its sets of shots."""
+    return key_of([receipt.sha256 for receipt in task.splits.values()], task.support_sets)
+
+
 def fields_of(part: Any) -> dict[str, Any]:
-    """The fields that identify a dataclass or a named tuple, and any dataclasses within it."""
+    """Returns the fields that identify a dataclass or a named tuple, and those nested in it."""
     if dataclasses.is_dataclass(part):
         defaults = {
-            one.name: one.default_factory() if callable(one.default_factory) else one.default
-            for one in dataclasses.fields(part)
+            f.name: f.default_factory() if callable(f.default_factory) else f.default
+            for f in dataclasses.fields(part)
         }
     else:
         defaults = dict.fromkeys(part._fields, dataclasses.MISSING) | part._field_defaults
@@ -67,7 +72,7 @@ def fields_of(part: Any) -> dict[str, Any]:
 
 
 def settings_of(*parts: Any) -> dict[str, Any]:
-    """`fields_of` each, by their gin names, and as they would come back from a JSON file."""
+    """Returns the identifying fields of `parts` by gin name, as JSON would give them back."""
     named = {
         f"{type(part).__name__}.{name}": value
         for part in parts
@@ -77,7 +82,7 @@ def settings_of(*parts: Any) -> dict[str, Any]:
 
 
 def text_of(part: Any) -> str:
-    """`fields_of`, as text to hash."""
+    """Returns the identifying fields of `part` as text to hash."""
     fields = ", ".join(f"{name}={value!r}" for name, value in fields_of(part).items())
     return f"{type(part).__name__}({fields})"
 
@@ -114,7 +119,7 @@ def check_same_run(
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Each difference, in words. A setting that one side leaves out was at its default there."""
+    """Describes each difference. A setting that one side leaves out was at its default there."""
 
     def shown(side: Mapping[str, Any], name: str) -> str:
         return repr(side[name]) if name in side else "not set"
@@ -127,7 +132,7 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
 
 
 def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Each difference, in words. An input that only one side knows of is no difference."""
+    """Describes each difference. An input that only one side knows of is no difference."""
     return [
         f"{name} was {before[name]}, and is {value}"
         for name, value in now.items()
@@ -136,7 +141,7 @@ def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
 
 
 def method_input(name: str) -> str:
-    """What a user's method is called among a record's inputs. Each Python has its own bytecode."""
+    """Returns a record's key for the hash of a user's method. Each Python has its own bytecode."""
     return f"{_METHOD}{name} in Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -154,5 +159,5 @@ def _plain(value: Any) -> Any:
 
 
 def _equal(value: Any, default: Any) -> bool:
-    """Gin gives a list where a default is a tuple."""
+    """Compares a value with its default. Gin gives a list where a default is a tuple."""
     return value == default or (isinstance(value, list) and tuple(value) == default)

@@ -7,11 +7,14 @@ from fidicl_jax.report.intervals import Estimate
 
 
 class Scale:
+    """A chart's axis. `x` and `y` give a value's position along it, as a CSS percentage."""
+
     def __init__(self, ticks: Sequence[float], is_log: bool = False) -> None:
         self.ticks, self.is_log = ticks, is_log
 
     @staticmethod
     def holding(values: Sequence[float], whole: bool = False, may_be_log: bool = False) -> "Scale":
+        """Returns a scale of about five round ticks that spans `values`."""
         least, most = min(values), max(values)
         # On a plain scale, one run that diverged would flatten all the others.
         if may_be_log and 0 < 20 * least < most:
@@ -36,11 +39,11 @@ class Scale:
         return (value - low) / (high - low)
 
 
-class Axis(Scale):
-    """Whole percents that hold all the estimates, their intervals, and any further values."""
+class PercentScale(Scale):
+    """A scale of whole percents that spans the estimates' intervals, and `more` values."""
 
     def __init__(self, estimates: Iterable[Estimate | None], more: Iterable[float] = ()) -> None:
-        values = [*more, *(end for one in estimates if one for end in (one.low, one.high))]
+        values = [*more, *(end for e in estimates if e for end in (e.low, e.high))]
         least, most = min(values), max(values)
         step = next(step for step in (1, 2, 5, 10, 20, 25, 50) if most - least <= 4 * step)
         low = min(floor(least / step) * step, 100 - step)

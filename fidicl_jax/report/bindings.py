@@ -10,7 +10,7 @@ _FEW = 2  # names that differ; with more, a label keeps only what is unusual
 
 
 def differing(runs: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[str]]:
-    """Each run's bindings, and those left out of them because most runs have them."""
+    """Returns the bindings that set each run apart, and those left out because most share them."""
     flat = [_flattened(settings) for settings in runs]
     counts: dict[str, Counter[str]] = {}
     for settings in flat:
@@ -24,11 +24,12 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[
         for value, count in values.items()
         if len(counts) > _FEW and 2 * count > values.total()
     ]
-    own = ([f"{name}={one[name]}" for name in counts if name in one] for one in flat)
-    return [[binding for binding in one if binding not in usual] for one in own], usual
+    by_run = ([f"{name}={run[name]}" for name in counts if name in run] for run in flat)
+    return [[binding for binding in own if binding not in usual] for own in by_run], usual
 
 
 def _flattened(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a run's settings as text, with the model's shape spelled out and no paths."""
     flat = {name: value for name, value in settings.items() if name not in _PLACES}
     if "Training.steps" in flat:
         flat.pop("Evaluation.model", None)  # its own export

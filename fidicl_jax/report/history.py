@@ -1,6 +1,7 @@
-"""What a training work folder has logged, thinned for drawing."""
+"""What a training run's work folder has logged and exported, thinned for drawing."""
 
 import json
+from dataclasses import dataclass
 from math import ceil, isfinite
 from pathlib import Path
 from statistics import fmean
@@ -8,21 +9,37 @@ from typing import Any
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.paths import reaching
-from fidicl_jax.io.versioned import read_versioned
+from fidicl_jax.io.versioned import read_record
+from fidicl_jax.report.crosstask import Routes
 
-_FORMAT_VERSION = 1  # of training.json
+_SUMMARY, _FORMAT_VERSION = "training.json", 1
 _POINTS = 200  # in a loss curve
 
 Curve = list[tuple[float, float]]  # steps with their values
 
 
+@dataclass
+class _Export:
+    step: int
+    validation: float | None
+    system: dict[str, Any] | None = None  # of experts or heads
+
+
+@dataclass
+class _Summary:
+    """The parts of `training.json` that the report reads."""
+
+    settings: dict[str, Any]
+    exported: _Export | None
+
+
 def is_work_folder(path: Path) -> bool:
     with reaching(path):
-        return (path / "training.json").exists()
+        return (path / _SUMMARY).exists()
 
 
 class History:
-    """Empty if the run has not started. Validation scores are in percent."""
+    """A run's curves and its export, all empty if it has not started. Scores are in percent."""
 
     def __init__(self, path: Path) -> None:
         losses = _curve(path / "metrics.jsonl", "loss")
@@ -32,21 +49,18 @@ class History:
         windows = (losses[start : start + size] for start in range(0, len(losses), size))
         self.loss = [(window[-1][0], fmean(loss for _, loss in window)) for window in windows]
 
-        self.settings: dict[str, Any] = {}
-        self.exported_step: int | None = None
-        self.score: float | None = None  # of the exported step
+        summary = _Summary({}, None)
         if is_work_folder(path):
-            summary = read_versioned(path / "training.json", _FORMAT_VERSION)
-            try:
-                self.settings = dict(summary["settings"])
-                if exported := summary["exported"]:
-                    self.exported_step, score = int(exported["step"]), exported["validation"]
-                    self.score = None if score is None else 100 * float(score)
-            except (ValueError, KeyError, TypeError):
-                raise InputError(f"{path / 'training.json'} is damaged") from None
+            summary = read_record(path / _SUMMARY, _FORMAT_VERSION, _Summary)
+        self.settings, export = summary.settings, summary.exported
+        self.exported_step = export.step if export else None
+        self.score = 100 * export.validation if export and export.validation is not None else None
+        system = (export.system if export else None) or {}
+        self.routes = Routes(system["layers"], system["routes"]) if "routes" in system else None
 
 
 def _curve(path: Path, name: str) -> Curve:
+    """Returns the finite values of the metric `name` in a log of JSON lines."""
     with reaching(path):
         data = path.read_bytes() if path.exists() else b""
     try:

@@ -16,8 +16,8 @@ from fidicl_jax.results.folder import Cell
 _UPPER = 0.975
 
 
-class Marks(NamedTuple):
-    """All that the report keeps of a result."""
+class Outcomes(NamedTuple):
+    """Each query's source row, and whether it was right: all that the report keeps of a result."""
 
     rows: Int[np.ndarray, " query"]
     # In a comparison, a query is won (1), tied (0) or lost (-1).
@@ -29,7 +29,7 @@ class Marks(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """In percent. The paper's figures have no margin."""
+    """An accuracy in percent, and half the width of its 95% interval. The paper gives none."""
 
     mean: float
     margin: float | None = None
@@ -46,9 +46,12 @@ class Estimate(NamedTuple):
     def figure(self) -> str:
         return f"{self.mean:.1f}"
 
+    def __str__(self) -> str:
+        return f"{self.figure:>4}" + ("" if self.margin is None else f" ±{self.margin:.1f}")
+
 
 class Difference(Estimate):
-    """In points."""
+    """The difference of two accuracies, in points."""
 
     @property
     def low(self) -> float:
@@ -59,49 +62,51 @@ class Difference(Estimate):
         return f"{self.mean:+z.1f}"
 
 
-def of_task(cells: Mapping[Cell, Marks]) -> Estimate:
-    """One setting on one task. Queries and seeds are samples; the templates are taken as given."""
+def of_task(cells: Mapping[Cell, Outcomes]) -> Estimate:
+    """Estimates one setting's accuracy on a task. Queries and seeds are samples."""
     return Estimate(*_interval(cells, worst=0))
 
 
-def of_pairs(pairs: Mapping[Cell, tuple[Marks, Marks]]) -> Difference | None:
-    """On one task, the first of each pair less the second. None if they share no query."""
+def of_pairs(pairs: Mapping[Cell, tuple[Outcomes, Outcomes]]) -> Difference | None:
+    """Estimates first minus second on a task, over the queries that pairs share. None if none."""
     gains = {}
     for cell, (ours, theirs) in pairs.items():
         rows, here, there = np.intersect1d(_keys(ours), _keys(theirs), True, return_indices=True)
         if len(rows):
             gain = ours.correct[here].astype(np.int8) - theirs.correct[there]
-            gains[cell] = Marks(ours.rows[here], gain)
+            gains[cell] = Outcomes(ours.rows[here], gain)
     return Difference(*_interval(gains, worst=-1)) if gains else None
 
 
-def _keys(marks: Marks) -> Int[np.ndarray, " query"]:
-    """Unique, even if one source row gave several queries."""
-    order = np.argsort(marks.rows, kind="stable")
-    rows = marks.rows[order].astype(np.int64)
+def _keys(outcomes: Outcomes) -> Int[np.ndarray, " query"]:
+    """Returns a unique key for each query, even if one source row gave several."""
+    order = np.argsort(outcomes.rows, kind="stable")
+    rows = outcomes.rows[order].astype(np.int64)
     keys = np.empty_like(rows)
     keys[order] = (rows << 32) + np.arange(len(rows)) - np.searchsorted(rows, rows)
     return keys
 
 
-def _interval(cells: Mapping[Cell, Marks], worst: int) -> tuple[float, float]:
-    accuracies = {cell: marks.accuracy for cell, marks in cells.items()}
+def _interval(cells: Mapping[Cell, Outcomes], worst: int) -> tuple[float, float]:
+    """Returns the mean and its margin, times 100. `worst` is the lowest outcome of a query."""
+    accuracies = {cell: outcomes.accuracy for cell, outcomes in cells.items()}
     (mean,) = summary.task_means(accuracies.items()).values()
 
-    # A query recurs under every template and seed, so its pulls on the mean add up before they
+    # A query recurs under every template and seed, so its weighted residuals add up before they
     # are squared. This is the cluster-robust variance, which a bootstrap over queries approaches.
     seeds_of = Counter(cell.template for cell in cells)
-    pulls = [
+    residuals = [
         (correct - accuracies[cell]) / (len(correct) * seeds_of[cell.template] * len(seeds_of))
         for cell, (_, correct) in cells.items()
     ]
-    _, query = np.unique(np.concatenate([one.rows for one in cells.values()]), return_inverse=True)
-    by_query = np.bincount(query, np.concatenate(pulls))
+    rows = np.concatenate([outcomes.rows for outcomes in cells.values()])
+    _, query = np.unique(rows, return_inverse=True)
+    by_query = np.bincount(query, np.concatenate(residuals))
     # Two imagined queries, the best and the worst, keep a small uniform sample from certainty.
     imagined = hypot(mean - worst, 1 - mean) / len(by_query)
     margin = ndtri(_UPPER) * hypot(float(np.linalg.norm(by_query)), imagined)
 
-    # Against its template's mean, lest a seed that lacks a template look good or bad for it.
+    # Each accuracy is centred on its template's mean, or a seed that lacks a template is biased.
     (centres,) = summary.template_means(accuracies.items()).values()
     by_seed: dict[int, list[float]] = {}
     for cell, accuracy in accuracies.items():
@@ -113,7 +118,7 @@ def _interval(cells: Mapping[Cell, Marks], worst: int) -> tuple[float, float]:
 
 
 def of_tasks(tasks: Sequence[Estimate]) -> Estimate:
-    """Tasks share neither queries nor shots, so their errors are independent."""
+    """Averages tasks. They share neither queries nor shots, so their errors are independent."""
     margins = [task.margin for task in tasks if task.margin is not None]
     margin = hypot(*margins) / len(tasks) if margins else None
     return type(tasks[0])(fmean(task.mean for task in tasks), margin)

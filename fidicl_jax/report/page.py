@@ -7,54 +7,36 @@ from typing import Any
 import jinja2
 
 from fidicl_jax.report import paired, reproduction, sweeps, tables
-from fidicl_jax.report.axes import Axis, Scale
-from fidicl_jax.report.crosstask import Gains
-from fidicl_jax.report.measured import Measured
+from fidicl_jax.report.axes import PercentScale, Scale
+from fidicl_jax.report.crosstask import GainsReport
 from fidicl_jax.report.published import BASELINE
-from fidicl_jax.report.studied import Study
+from fidicl_jax.report.scores import FolderScores
+from fidicl_jax.report.study import StudyReport
 
 # A method's place here picks its colour and shape, so that they agree from report to report.
 _STYLED = ["fid", "concat", "ensemble", "readout", "fid-pairwise", "fid-ensemble", "zero-shot"]
 
 
-def render(runs: Sequence[Measured]) -> str:
+def of_folders(runs: Sequence[FolderScores]) -> str:
     return _render("page.html", runs, headline=tables.headline(runs))
 
 
-def render_study(study: Study) -> str:
+def of_study(study: StudyReport) -> str:
     return _render(
         "study.html",
         study.results,
         study=study,
         headline=tables.headline(study.results, with_paper=False),
         differences=paired.differences(study),
-        beside=reproduction.tables(study),
+        paper_tables=reproduction.tables(study),
     )
 
 
-def render_gains(gains: Gains) -> str:
-    return _environment().get_template("gains.html").render(gains=gains)
+def of_gains(gains: GainsReport) -> str:
+    return _render("gains.html", [], gains=gains)
 
 
-def _render(template: str, runs: Sequence[Measured], **more: Any) -> str:
-    styled = list(
-        dict.fromkeys(
-            [*_STYLED, BASELINE.fusion, *(fusion for run in runs for fusion in run.fusions)]
-        )
-    )
-    environment = _environment()
-    environment.globals.update(style=styled.index)
-    environment.filters["figure"] = "{:.1f}".format
-    return environment.get_template(template).render(
-        runs=runs,
-        others=tables.others(runs),
-        shot_curves=sweeps.shot_curves(runs),
-        perturbations=sweeps.perturbations(runs),
-        **more,
-    )
-
-
-def _environment() -> jinja2.Environment:
+def _render(template: str, runs: Sequence[FolderScores], **context: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -62,5 +44,14 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(Axis=Axis, Scale=Scale)
-    return environment
+    fusions = [*_STYLED, BASELINE.fusion, *(fusion for run in runs for fusion in run.fusions)]
+    style = list(dict.fromkeys(fusions)).index
+    environment.globals.update(PercentScale=PercentScale, Scale=Scale, style=style)
+    environment.filters["figure"] = "{:.1f}".format
+    return environment.get_template(template).render(
+        runs=runs,
+        others=tables.others(runs),
+        shot_curves=sweeps.shot_curves(runs),
+        perturbations=sweeps.perturbations(runs),
+        **context,
+    )

@@ -32,7 +32,7 @@ _CHECKPOINTS = {
 }
 
 
-class Model(NamedTuple):
+class PaperModel(NamedTuple):
     """A model and method in one of the paper's tables."""
 
     table: int
@@ -45,53 +45,55 @@ class Model(NamedTuple):
 
     @property
     def shots(self) -> int:
+        """The number of shots behind its main figures."""
         return SHOTS if (SHOTS, "none") in _figures()[self] else 0
 
     @property
     def settings(self) -> Collection[tuple[int, str]]:
-        """Shots and perturbation."""
+        """Each number of shots and perturbation that the paper has figures for."""
         return _figures()[self].keys()
 
     def mean(self, tasks: Sequence[str], shots: int, perturbation: str = "none") -> Estimate | None:
-        """None unless the paper has every one of `tasks`."""
+        """Returns the mean over `tasks`, or None unless the paper has every one of them."""
         figures = _figures()[self].get((shots, perturbation), {})
         if not tasks or not figures.keys() >= set(tasks):
             return None
         return of_tasks([Estimate(figures[task]) for task in tasks])
 
     def is_checkpoint(self, model: str) -> bool:
+        """Returns whether `model` names the published weights behind these figures."""
         return _CHECKPOINTS.get(model_name(model)) == self[1:]
 
 
-BASELINE = Model(7, "none", "none", "majority-or-random")
+BASELINE = PaperModel(7, "none", "none", "majority-or-random")
 
 
 def model_name(model: str) -> str:
-    """The Hub name, if `model` is a snapshot in the Hub's cache."""
+    """Returns the Hub name of a snapshot in the Hub's cache, and any other name as it is."""
     cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", model)
     return f"{cached[1]}/{cached[2]}" if cached else model
 
 
-def beside(model: str, fusions: Iterable[str], tables: Collection[int]) -> list[Model]:
-    """For each of `fusions` that `tables` have, the paper's model that is most like `model`."""
-    size, init = _likeness(model)
+def nearest(model: str, fusions: Iterable[str], tables: Collection[int]) -> list[PaperModel]:
+    """Returns the paper's model that is most like `model`, for each of `fusions` in `tables`."""
+    size, init = _size_and_init(model)
     sizes = list(_SIZES)
 
-    def distance(one: Model) -> tuple[int, bool, int]:
-        return abs(sizes.index(one.size) - sizes.index(size)), one.init != init, one.table
+    def distance(other: PaperModel) -> tuple[int, bool, int]:
+        return abs(sizes.index(other.size) - sizes.index(size)), other.init != init, other.table
 
     candidates = [
-        one
-        for one, settings in _figures().items()
+        other
+        for other, settings in _figures().items()
         # This leaves out the 3B concatenation models, which were trained on 4 shots.
-        if one.table in tables and settings.keys() & {(0, "none"), (SHOTS, "none")}
+        if other.table in tables and settings.keys() & {(0, "none"), (SHOTS, "none")}
     ]
-    groups = ([one for one in candidates if one.fusion == fusion] for fusion in fusions)
+    groups = ([other for other in candidates if other.fusion == fusion] for fusion in fusions)
     return list(dict.fromkeys(min(group, key=distance) for group in groups if group))
 
 
-def _likeness(model: str) -> tuple[str, str]:
-    """Goes by the name. T0 stands for any instruction-tuned model, and Base for any smaller."""
+def _size_and_init(model: str) -> tuple[str, str]:
+    """Guesses from the name. T0 stands for any instruction-tuned model, Base for any smaller."""
     name = model_name(model)
     if name in _CHECKPOINTS:
         return _CHECKPOINTS[name][:2]
@@ -101,22 +103,23 @@ def _likeness(model: str) -> tuple[str, str]:
 
 
 @cache
-def rows() -> dict[tuple[Model, int, str], dict[str, float]]:
-    """As printed, by model, shots and perturbation. Averages are named `avg_` and their suite."""
-    found: dict[tuple[Model, int, str], dict[str, float]] = {}
+def rows() -> dict[tuple[PaperModel, int, str], dict[str, float]]:
+    """Returns the printed figures by model, shots and perturbation. Averages are `avg_<suite>`."""
+    found: dict[tuple[PaperModel, int, str], dict[str, float]] = {}
     with paper.RESULTS.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             fusion = row["method"].replace("_", "-")
-            model = Model(int(row["table"]), row["size"], row["init"], fusion)
+            model = PaperModel(int(row["table"]), row["size"], row["init"], fusion)
             figures = found.setdefault((model, int(row["shots"]), row["perturbation"]), {})
             figures[row["task"]] = float(row["accuracy"])
     return found
 
 
 @cache
-def _figures() -> dict[Model, dict[tuple[int, str], dict[str, float]]]:
-    found: dict[Model, dict[tuple[int, str], dict[str, float]]] = {}
+def _figures() -> dict[PaperModel, dict[tuple[int, str], dict[str, float]]]:
+    """Returns the tasks' figures alone, by model and then by shots and perturbation."""
+    found: dict[PaperModel, dict[tuple[int, str], dict[str, float]]] = {}
     for (model, shots, perturbation), figures in rows().items():
-        if tasks := {task: one for task, one in figures.items() if task in paper.HELD_OUT}:
+        if tasks := {task: figures[task] for task in figures if task in paper.HELD_OUT}:
             found.setdefault(model, {})[shots, perturbation] = tasks
     return found

@@ -1,15 +1,16 @@
 """The paper's tables in full, with a study's results under the rows that they stand for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Difference, Estimate
-from fidicl_jax.report.measured import in_order, seed_count
-from fidicl_jax.report.studied import Results, Run, Study
-from fidicl_jax.report.tables import Column
+from fidicl_jax.report.scores import in_order, seed_count
+from fidicl_jax.report.study import RunReport, RunScores, StudyReport
+from fidicl_jax.report.tables import TaskColumn
 from fidicl_jax.results.study_folder import FINISHED
 from fidicl_jax.results.summary import Setting, counted, listed
 
@@ -23,7 +24,9 @@ _TITLES = {
 _NOT_OFFERED = ("hypert5-prefix", "hypert5-lora")
 
 
-class Comparison(NamedTuple):
+class ScorePair(NamedTuple):
+    """Our accuracy and the paper's, on the same tasks."""
+
     ours: Estimate
     theirs: float
 
@@ -32,38 +35,43 @@ class Comparison(NamedTuple):
         return Difference(self.ours.mean - self.theirs)
 
 
-class Ours(NamedTuple):
+class OurRow(NamedTuple):
+    """One run's results, under the row of the paper that it stands for."""
+
     run: str
     is_checkpoint: bool
-    mean: Comparison  # over the tasks that both have
-    values: list[Comparison | None]  # by column
+    mean: ScorePair  # over the tasks that both have
+    values: list[ScorePair | None]  # by column
     shortfalls: list[str]  # from the paper's protocol
 
 
-class Row(NamedTuple):
+class PaperRow(NamedTuple):
+    """A row as the paper prints it, with our results for it."""
+
     name: str
     size: str
     mean: float  # the widest that the paper prints
     suite: str  # of that mean, if not the table's
     values: list[float | None]  # by column
-    ours: list[Ours]  # all of them, since picking one would be a choice by test score
-    why_none: str
+    ours: list[OurRow]  # all of them, since picking one would be a choice by test score
+    why_none: str  # shown if `ours` is empty
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     title: str
     suite: str
-    columns: list[Column]
-    rows: list[Row]
+    columns: list[TaskColumn]
+    rows: list[PaperRow]
 
     @property
-    def filled(self) -> list[Row]:
+    def filled(self) -> list[PaperRow]:
         return [row for row in self.rows if row.ours]
 
     @property
     def warning(self) -> str:
+        """A sentence on where our rows fall short of the paper's protocol, if any do."""
         every = [ours.shortfalls for row in self.rows for ours in row.ours]
-        if reasons := list(dict.fromkeys(reason for one in every for reason in one)):
+        if reasons := list(dict.fromkeys(chain(*every))):
             return (
                 f"Not a reproduction: the paper's protocol is not met in {sum(map(bool, every))} "
                 f"of our {counted(len(every), 'row')} ({listed(reasons, 6)})."
@@ -71,8 +79,8 @@ class Table(NamedTuple):
         return ""
 
 
-def tables(study: Study) -> list[Table]:
-    """Table 7, and any other that has a result which Table 7 has no row for. The fullest first."""
+def tables(study: StudyReport) -> list[PaperTable]:
+    """Returns Table 7, and any other with a result that it has no row for, the fullest first."""
     if not any(run.paper for run in study.runs):
         return []
     main, *others = (_table(number, study) for number in _TITLES)
@@ -81,22 +89,18 @@ def tables(study: Study) -> list[Table]:
     return sorted([main, *shown], key=lambda table: -len(table.filled) / len(table.rows))
 
 
-def _table(number: int, study: Study) -> Table:
+def _table(number: int, study: StudyReport) -> PaperTable:
     printed = {key: figures for key, figures in published.rows().items() if key[0].table == number}
     names = list(dict.fromkeys(name for figures in printed.values() for name in figures))
     suite, *narrower = (name for name in paper.SUITES if f"avg_{name}" in names)
-    columns = [Column(name, paper.SUITES[name], is_mean=True) for name in narrower]
-    columns += [Column(task, [task]) for task in paper.SUITES[suite]]
+    columns = [TaskColumn(name, paper.SUITES[name], is_mean=True) for name in narrower]
+    columns += [TaskColumn(task, [task]) for task in paper.SUITES[suite]]
     rows = []
     for (model, shots, perturbation), figures in printed.items():
         setting = Setting(model.fusion, shots, perturbation)
         runs = [run for run in study.runs if run.paper == f"{model.size}/{model.init}"]
-        ours = [
-            one
-            for run in runs
-            if run.results
-            for one in _ours(run.results, model, setting, figures, columns)
-        ]
+        results = [run.results for run in runs if run.results]
+        ours = [row for r in results if (row := _our_row(r, model, setting, figures, columns))]
         if model == published.BASELINE:
             why = "needs no run"
         elif model.fusion in _NOT_OFFERED:
@@ -106,49 +110,50 @@ def _table(number: int, study: Study) -> Table:
             why = listed([f"{run.name} {run.status}" for run in meant], 3) or "not run"
         widest = next(name for name in names if name.startswith("avg_") and name in figures)
         other = "" if widest == f"avg_{suite}" else widest.removeprefix("avg_")
-        values = [figures.get("avg_" * column.is_mean + column.name) for column in columns]
+        values = [figures.get(f"avg_{c.name}" if c.is_mean else c.name) for c in columns]
         rows.append(
-            Row(f"{model} {setting}", model.size, figures[widest], other, values, ours, why)
+            PaperRow(f"{model} {setting}", model.size, figures[widest], other, values, ours, why)
         )
-    return Table(f"Table {number}: {_TITLES[number]}", suite, columns, rows)
+    return PaperTable(f"Table {number}: {_TITLES[number]}", suite, columns, rows)
 
 
-def _is_for(run: Run, model: published.Model) -> bool:
+def _is_for(run: RunReport, model: published.PaperModel) -> bool:
+    """Returns whether `run` is meant to give a result for the paper's `model`."""
     evaluated = str(run.settings.get("Evaluation.model"))
     return model.fusion in run.fusions or model.is_checkpoint(evaluated)
 
 
-def _ours(
-    run: Results,
-    model: published.Model,
+def _our_row(
+    run: RunScores,
+    model: published.PaperModel,
     setting: Setting,
     figures: dict[str, float],
-    columns: Sequence[Column],
-) -> Iterator[Ours]:
+    columns: Sequence[TaskColumn],
+) -> OurRow | None:
+    """Compares a run with one row of `figures`. It returns None if they share no task."""
     cells = run.cells.get(setting, {})
     wanted = in_order(figures.keys() & paper.HELD_OUT.keys())
     by_task = {task: intervals.of_task(cells[task]) for task in wanted if task in cells}
-    if not by_task:
-        return
 
-    def compare(tasks: Sequence[str]) -> Comparison | None:
+    def compare(tasks: Sequence[str]) -> ScorePair | None:
         if not by_task.keys() >= set(tasks):
             return None
         # A printed average was taken before rounding, so it beats one of the printed figures.
-        suite = next((name for name, its in paper.SUITES.items() if its == list(tasks)), "")
+        suite = next((name for name in paper.SUITES if paper.SUITES[name] == list(tasks)), "")
         theirs = figures.get(f"avg_{suite}", fmean(figures[task] for task in tasks))
-        return Comparison(intervals.of_tasks([by_task[task] for task in tasks]), theirs)
+        return ScorePair(intervals.of_tasks([by_task[task] for task in tasks]), theirs)
 
+    if not (by_task and (mean := compare(list(by_task)))):
+        return None
     shortfalls = run.flags
     if lacking := [task for task in wanted if task not in by_task]:
         shortfalls.append(f"lacks {counted(len(lacking), 'task') if lacking[1:] else lacking[0]}")
-    templates = set(run.wanted(by_task))
+    templates = set(run.expected(by_task))
     if not setting.shots:
         templates |= {(t, name) for t in by_task for name in paper.HELD_OUT[t].zero_shot_templates}
-    if templates - run.scopes[setting]:
+    if templates - run.coverage[setting]:
         shortfalls.append("lacks templates")
     if setting.shots and (seeds := min(seed_count(cells[t]) for t in by_task)) < len(paper.SEEDS):
         shortfalls.append(counted(seeds, "seed"))
-    if mean := compare(list(by_task)):
-        values = [compare(column.tasks) for column in columns]
-        yield Ours(run.tag, model.is_checkpoint(run.run.model), mean, values, shortfalls)
+    values = [compare(column.tasks) for column in columns]
+    return OurRow(run.tag, model.is_checkpoint(run.record.model), mean, values, shortfalls)

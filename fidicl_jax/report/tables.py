@@ -7,26 +7,24 @@ from typing import NamedTuple
 from fidicl_jax.data import paper
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Estimate
-from fidicl_jax.report.measured import (
-    Measured,
-    Scope,
-    in_order,
-    same_checkpoint,
-    tasks_of,
-)
+from fidicl_jax.report.scores import Coverage, FolderScores, in_order, same_checkpoint, tasks_of
 from fidicl_jax.results.summary import Setting, mean_name
 
-_Members = list[tuple[Measured, Setting]]
+_Members = list[tuple[FolderScores, Setting]]
 
 
-class Column(NamedTuple):
+class TaskColumn(NamedTuple):
+    """A column of one task, or of the mean over several."""
+
     name: str
     tasks: Sequence[str]
     is_mean: bool = False
 
 
 @dataclass(frozen=True)
-class Row:
+class AccuracyRow:
+    """One model's accuracies in one setting, measured here or printed in the paper."""
+
     model: str
     label: str  # the least that tells this row from the others
     setting: Setting
@@ -35,65 +33,73 @@ class Row:
     templates: dict[str, dict[str, float]] = field(default_factory=dict)
     is_published: bool = False
 
+    @property
+    def figures(self) -> list[str]:
+        return [str(value or "-") for value in self.values]
 
-class Table(NamedTuple):
+
+class AccuracyTable(NamedTuple):
     title: str
-    columns: list[Column]
-    rows: list[Row]
+    columns: list[TaskColumn]
+    rows: list[AccuracyRow]
 
 
-def headline(runs: Sequence[Measured], with_paper: bool = True) -> list[Table]:
-    """One setting of each method, above the paper's figures."""
+def headline(runs: Sequence[FolderScores], with_paper: bool = True) -> list[AccuracyTable]:
+    """Returns tables of each method's headline setting, with the paper's figures below them."""
     found = []
-    for members, title, columns in _groups([(run, one) for run in runs for one in run.headline]):
-        rows = [_measured(run, setting, columns, run.scopes[setting]) for run, setting in members]
-        rows += _published(members, columns) if with_paper else []
-        found.append(Table(title, columns, rows))
+    for members, title, columns in _groups([(run, s) for run in runs for s in run.headline]):
+        rows = [_our_row(run, setting, columns, run.coverage[setting]) for run, setting in members]
+        rows += _paper_rows(members, columns) if with_paper else []
+        found.append(AccuracyTable(title, columns, rows))
     return found
 
 
-def others(runs: Sequence[Measured]) -> list[Table]:
-    """Shot sweeps and perturbations, each method's under its headline cut to the same scope."""
+def others(runs: Sequence[FolderScores]) -> list[AccuracyTable]:
+    """Returns tables of the other settings, each below its headline over the same templates."""
     found = []
-    rest = [(run, one) for run in runs for one in run.settings if one not in run.headline]
+    rest = [(run, s) for run in runs for s in run.settings if s not in run.headline]
     for members, title, columns in _groups(rest):
-        scopes: dict[tuple[Measured, Setting], Scope] = {}
+        coverages: dict[tuple[FolderScores, Setting], Coverage] = {}
         for run, setting in members:
-            for one in (*run.headline, setting):
-                if one.fusion == setting.fusion and run.scopes[setting] <= run.scopes[one]:
-                    scopes[run, one] = run.scopes[setting]
-        rows = [_measured(*member, columns, scope) for member, scope in scopes.items()]
-        found.append(Table(title, columns, rows))
+            for shown in (*run.headline, setting):
+                if shown.fusion == setting.fusion and run.coverage[setting] <= run.coverage[shown]:
+                    coverages[run, shown] = run.coverage[setting]
+        rows = [_our_row(*member, columns, coverage) for member, coverage in coverages.items()]
+        found.append(AccuracyTable(title, columns, rows))
     return found
 
 
-def _groups(everything: _Members) -> Iterator[tuple[_Members, str, list[Column]]]:
+def _groups(everything: _Members) -> Iterator[tuple[_Members, str, list[TaskColumn]]]:
+    """Groups settings by what they cover, and yields each group with its title and columns."""
     runs = {run for run, _ in everything}
-    groups: dict[tuple[tuple[str, ...], Scope], _Members] = {}
+    groups: dict[tuple[tuple[str, ...], Coverage], _Members] = {}
     for run, setting in everything:
         tasks = tuple(in_order(run.cells[setting]))
-        lacking = frozenset().union(*(one.wanted(tasks) for one in runs)) - run.scopes[setting]
+        expected = frozenset().union(*(other.expected(tasks) for other in runs))
+        lacking = expected - run.coverage[setting]
         groups.setdefault((tasks, lacking), []).append((run, setting))
     for (tasks, lacking), members in sorted(groups.items(), key=lambda item: -len(item[0][0])):
         yield members, *heading(tasks, tasks_of(lacking))
 
 
-def heading(tasks: Sequence[str], partial: Sequence[str]) -> tuple[str, list[Column]]:
-    """A table's title and columns. The `partial` tasks are short of templates."""
+def heading(tasks: Sequence[str], partial: Sequence[str]) -> tuple[str, list[TaskColumn]]:
+    """Returns a table's title and columns. The tasks in `partial` lack some templates."""
     title = mean_name(tasks, partial)
     columns = [
-        Column(name, suite, is_mean=True)
+        TaskColumn(name, suite, is_mean=True)
         for name, suite in paper.SUITES.items()
         if set(suite) <= set(tasks) - set(partial)
     ]
     if title not in paper.SUITES and len(tasks) > 1:
-        columns.insert(0, Column(f"mean of {len(tasks)}", tasks, is_mean=True))
-    return title, columns + [Column(task, [task]) for task in tasks]
+        columns.insert(0, TaskColumn(f"mean of {len(tasks)}", tasks, is_mean=True))
+    return title, columns + [TaskColumn(task, [task]) for task in tasks]
 
 
-def _measured(run: Measured, setting: Setting, columns: Sequence[Column], scope: Scope) -> Row:
-    by_task = {task: run.estimate(setting, task, scope) for task in tasks_of(scope)}
-    return Row(
+def _our_row(
+    run: FolderScores, setting: Setting, columns: Sequence[TaskColumn], coverage: Coverage
+) -> AccuracyRow:
+    by_task = {task: run.estimate(setting, task, coverage) for task in tasks_of(coverage)}
+    return AccuracyRow(
         run.name,
         run.tagged(str(setting)),
         setting,
@@ -102,13 +108,13 @@ def _measured(run: Measured, setting: Setting, columns: Sequence[Column], scope:
     )
 
 
-def _published(members: _Members, columns: Sequence[Column]) -> Iterator[Row]:
+def _paper_rows(members: _Members, columns: Sequence[TaskColumn]) -> Iterator[AccuracyRow]:
     models = [
         model
         for run, setting in members
         # The paper's own method is the yardstick for any that it did not try.
-        for model in published.beside(run.run.model, [setting.fusion], published.MAIN)
-        or published.beside(run.run.model, ["fid"], published.MAIN)
+        for model in published.nearest(run.record.model, [setting.fusion], published.MAIN)
+        or published.nearest(run.record.model, ["fid"], published.MAIN)
     ]
     for model in dict.fromkeys([*models, published.BASELINE]):
         values = [model.mean(column.tasks, model.shots) for column in columns]
@@ -116,4 +122,6 @@ def _published(members: _Members, columns: Sequence[Column]) -> Iterator[Row]:
         label = name if model == published.BASELINE else f"{name} {model.fusion}"
         if any(values):
             name += same_checkpoint(model, [run for run, _ in members])
-            yield Row(name, label, Setting(model.fusion, model.shots), values, is_published=True)
+            yield AccuracyRow(
+                name, label, Setting(model.fusion, model.shots), values, is_published=True
+            )

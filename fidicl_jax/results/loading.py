@@ -1,38 +1,144 @@
-"""Reads result folders back into Python, as tables."""
+"""`Results`: a result folder or a study's folder, read back into Python as tables."""
 
+import importlib.util
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import pyarrow as pa
 
-from fidicl_jax.io.paths import as_path
-from fidicl_jax.results.folder import COLUMNS, ResultFolder
+from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.io.paths import as_path, is_remote
+from fidicl_jax.results.folder import COLUMNS, Cell, ResultFolder
 from fidicl_jax.results.study_folder import StudyFolder
+from fidicl_jax.results.summary import Setting, counted, listed, task_means
+
+Folder = str | os.PathLike[str]
+
+_COUNTS = ("shots", "seed", "scored", "skipped")
+_TYPES = dict.fromkeys(_COUNTS, pa.int64()) | {"accuracy": pa.float64()}
+_MOST_LINES = 20  # of means, in a repr
 
 
 class Results:
-    """The results in a folder."""
+    """What an evaluation or a study measured. `evaluate` and `load_results` return one.
 
-    def __init__(self, path: Path, owner: object = None) -> None:
-        self.path, self._owner = path, owner
+    Its rows are those that the folder held when this object was made.
+
+    Attributes:
+        path: the folder.
+    """
+
+    def __init__(self, path: Path, rows: Iterable[Sequence[Any]], is_study: bool = False) -> None:
+        self.path = path if is_remote(path) else path.absolute()
+        self._is_study = is_study
+        self._columns = ("run", *COLUMNS) if is_study else COLUMNS
+        self._rows = [dict(zip(self._columns, row, strict=True)) for row in rows]
 
     def to_arrow(self) -> pa.Table:
-        """Returns the rows of results.csv."""
-        study = StudyFolder(self.path)
-        folders = {"": ResultFolder(self.path)}
-        if study.exists():
-            folders = {run.name: study.results(run.name) for run in study.read()[0]}
-        rows = [
-            {"run": name}
-            | dict(
-                zip(COLUMNS, (folder.read_run().model, *r.cell, len(r.gold), r.skipped, r.accuracy))
-            )
-            for name, folder in folders.items()
-            for r in folder.results()
-        ]
-        return pa.Table.from_pylist(rows)
+        """Returns the rows of results.csv, as a `pyarrow.Table`.
+
+        The columns are model, task, template, fusion, shots, seed, perturbation, scored, skipped
+        and accuracy, which is from 0 to 1. A study's table begins with the column run. Text is as
+        it was given, without the quote mark that the CSV puts before a spreadsheet formula.
+        """
+        schema = pa.schema([(name, _TYPES.get(name, pa.string())) for name in self._columns])
+        return pa.Table.from_pylist(self._rows, schema)
+
+    def to_pandas(self) -> Any:
+        """Returns the table of `to_arrow`, as a `pandas.DataFrame`.
+
+        Raises:
+            ImportError: pandas, which fidicl-jax does not depend on, is not installed.
+        """
+        if importlib.util.find_spec("pandas") is None:
+            raise ImportError("to_pandas() needs pandas: pip install pandas, or use to_arrow()")
+        return self.to_arrow().to_pandas()
+
+    def predictions(
+        self, task: str | None = None, *, store: Folder | None = None, model: Folder | None = None
+    ) -> pa.Table:
+        """Returns a `pyarrow.Table` with a row for each query of each result.
+
+        After the columns of `to_arrow` that name the result come `row` (the query's row in its
+        data set), `text`, `choices`, `gold` and `prediction` (indices into `choices`), and `scores`
+        (one for each choice; the highest wins). Call `.to_pandas()` or `.to_pylist()` on it.
+
+        Text and choices are decoded from the token store, so they are what the model read: runs of
+        white space are one space, and unknown characters are `<unk>`. Both are null where one row
+        of a data set gave several queries and only some of them were scored.
+
+        Args:
+            task: keeps this task's queries alone. The paper's whole protocol has very many.
+            store: the token store's local folder, if it is not where the evaluation found it.
+            model: any model with the same tokenizer, if the one that was evaluated is gone.
+
+        Raises:
+            InputError: there is no such task, the tokenizer or the store cannot be found, or the
+                store's data has changed since the evaluation.
+        """
+        from fidicl_jax.results import queries  # which imports the tokenizer's libraries
+
+        tasks = sorted({row["task"] for row in self._rows})
+        if task is not None and task not in tasks:
+            raise unknown("task", task, tasks)
+        by_run: dict[str | None, list[dict[str, Any]]] = {}
+        for row in self._rows:
+            if task in (None, row["task"]):
+                by_run.setdefault(row.get("run"), []).append(row)
+        if not by_run:
+            raise InputError(f"{self.path} holds no results yet")
+        labels = self.to_arrow().drop_columns(["scored", "skipped", "accuracy"]).schema
+        tables = []
+        for run, rows in by_run.items():
+            folder = StudyFolder(self.path).results(run) if run else ResultFolder(self.path)
+            by_cell = {_cell(row): row for row in rows}
+            for cell, table in queries.read(folder, by_cell.keys(), store, model):
+                for index, field in enumerate(labels):
+                    column = pa.repeat(pa.scalar(by_cell[cell][field.name], field.type), len(table))
+                    table = table.add_column(index, field, column)
+                tables.append(table)
+        return pa.concat_tables(tables)
+
+    def __repr__(self) -> str:
+        """Gives each setting's mean accuracy: over seeds, then templates, then tasks."""
+        groups: dict[tuple[str, Setting], list[tuple[Cell, float]]] = {}
+        for row in self._rows:
+            key = f"{row['run']}: " if self._is_study else "", Setting.of(cell := _cell(row))
+            groups.setdefault(key, []).append((cell, row["accuracy"]))
+        lines = [f"Results: {counted(len(self._rows), 'row')} in {self.path}"]
+        for (run, setting), accuracies in list(groups.items())[:_MOST_LINES]:
+            means = task_means(accuracies)
+            lines.append(f"  {run}{setting}: {fmean(means.values()):.1%} on {listed([*means], 3)}")
+        if len(groups) > _MOST_LINES:
+            lines.append(f"  and {len(groups) - _MOST_LINES:,} more; see to_pandas()")
+        return "\n".join(lines)
 
 
-def load_results(folder: str | os.PathLike[str]) -> Results:
-    """Opens a result folder, or a study's folder."""
-    return Results(as_path(str(folder)))
+def load_results(folder: Folder) -> Results:
+    """Reads the results that `evaluate` or `run_study` wrote. It does not import JAX.
+
+    Args:
+        folder: a result folder or a study's folder, or its URL. It may be unfinished.
+
+    Raises:
+        InputError: it is neither kind of folder, or a file in it is damaged or too new.
+    """
+    path = as_path(str(folder))
+    if not (study := StudyFolder(path)).exists():
+        return Results(path, _table_rows(ResultFolder(path)))
+    runs = {run.name: study.results(run.name) for run in study.read()[0]}
+    rows = [(name, *row) for name, run in runs.items() if run.exists() for row in _table_rows(run)]
+    return Results(path, rows, is_study=True)
+
+
+def _table_rows(folder: ResultFolder) -> list[tuple[Any, ...]]:
+    """Reads the score files, since results.csv lags behind them if an evaluation was killed."""
+    model = folder.read_record().model
+    return sorted(result.table_row(model) for result in folder.results())
+
+
+def _cell(row: dict[str, Any]) -> Cell:
+    return Cell(*(row[name] for name in Cell._fields))

@@ -7,11 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fidicl_jax.errors import InputError
-from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
-from fidicl_jax.io.versioned import read_versioned, write_versioned
-from fidicl_jax.results.folder import COLUMNS, ResultFolder
+from fidicl_jax.io.versioned import read_record, write_versioned
+from fidicl_jax.results.folder import COLUMNS, ResultFolder, write_csv
 
 FORMAT_VERSION = 1
 PENDING, FINISHED, FAILED, BLOCKED = "pending", "finished", "failed", "blocked"
@@ -20,6 +18,8 @@ _REMEDY = "delete it and run the study again, which keeps its runs' work"
 
 @dataclass(kw_only=True)
 class StudyRun:
+    """One run's entry in `study.json`."""
+
     name: str
     status: str = PENDING
     settings: dict[str, Any] = field(default_factory=dict)  # by gin name
@@ -32,7 +32,15 @@ class StudyRun:
     source: str | None = None
 
 
+@dataclass
+class _StudyRecord:
+    baseline: str | None
+    runs: Sequence[StudyRun]
+
+
 class StudyFolder:
+    """Reads and writes a study's own files, and finds those of its runs."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._record = path, path / "study.json"
 
@@ -41,15 +49,12 @@ class StudyFolder:
             return self._record.exists()
 
     def read(self) -> tuple[list[StudyRun], str | None]:
-        """The runs, and the baseline's name."""
-        content = read_versioned(self._record, FORMAT_VERSION, _REMEDY)
-        try:
-            return [StudyRun(**run) for run in content["runs"]], content["baseline"]
-        except (TypeError, KeyError):
-            raise InputError(f"{self._record} is damaged; {_REMEDY}") from None
+        """Returns the runs, and the name of the baseline."""
+        record = read_record(self._record, FORMAT_VERSION, _StudyRecord, _REMEDY)
+        return list(record.runs), record.baseline
 
     def write(self, runs: Sequence[StudyRun], baseline: str | None) -> None:
-        content = {"baseline": baseline, "runs": [asdict(run) for run in runs]}
+        content = asdict(_StudyRecord(baseline, list(runs)))
         write_versioned(self._record, FORMAT_VERSION, content, indent=1)
 
     def workdir(self, name: str) -> Path:
@@ -59,15 +64,10 @@ class StudyFolder:
         return ResultFolder(self.path / name / "results")
 
     def write_table(self, names: Sequence[str]) -> None:
-        with (
-            replacing(self.path / "results.csv") as temporary,
-            temporary.open("w", encoding="utf-8", newline="") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(["run", *COLUMNS])
-            for name in names:
-                table = self.results(name).path / "results.csv"
-                with reaching(table):
-                    text = table.read_bytes().decode() if table.exists() else ""
-                rows = list(csv.reader(io.StringIO(text, newline="")))[1:]
-                writer.writerows([name, *row] for row in rows)
+        """Joins the results.csv of these runs into the study's own."""
+        rows = [["run", *COLUMNS]]
+        for name in names:
+            with reaching(table := self.results(name).table):
+                text = table.read_bytes().decode() if table.exists() else ""
+            rows += [[name, *row] for row in csv.reader(io.StringIO(text, newline=""))][1:]
+        write_csv(self.path / "results.csv", rows)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from fidicl_jax.data import paper
 from fidicl_jax.errors import InputError
-from fidicl_jax.results.folder import Cell, Result
+from fidicl_jax.results.folder import Cell
 
 
 class Setting(NamedTuple):
-    """Results are averaged only if they share this."""
+    """A method with its shots. Only results of the same setting are averaged together."""
 
     fusion: str
     shots: int
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 
 
 def template_means(accuracies: Iterable[tuple[Cell, float]]) -> dict[str, dict[str, float]]:
-    """One setting's means over seeds, by task and then by template."""
+    """Averages one setting's accuracies over seeds, and returns them by task and template."""
     found: dict[str, dict[str, list[float]]] = {}
     settings = set()
     for cell, accuracy in accuracies:
@@ -43,19 +43,15 @@ def template_means(accuracies: Iterable[tuple[Cell, float]]) -> dict[str, dict[s
 
 
 def task_means(accuracies: Iterable[tuple[Cell, float]]) -> dict[str, float]:
+    """Averages one setting's accuracies over seeds and then templates, for each task."""
     return {task: fmean(means.values()) for task, means in template_means(accuracies).items()}
 
 
-def suite_mean(results: Iterable[Result], tasks: Sequence[str]) -> float:
-    """From 0 to 1. The results for `tasks` must share one setting, and leave none of them out."""
-    means = task_means((one.cell, one.accuracy) for one in results if one.cell.task in tasks)
-    if lacking := [task for task in tasks if task not in means]:
-        raise InputError(f"there are no results for {listed(lacking)}")
-    return fmean(means.values())
-
-
 def mean_name(tasks: Collection[str], partial: Collection[str] = ()) -> str:
-    """A suite's name only for exactly its tasks, none of which is `partial`: short of templates."""
+    """Names the mean over `tasks`, of which those in `partial` lack some templates.
+
+    It gets a suite's name only if it covers all of that suite's tasks and templates, and no more.
+    """
     name = f"mean of {counted(len(tasks), 'task')}"
     gaps = [f"some templates of {listed(sorted(partial))}"] if partial else []
     for suite, members in sorted(paper.SUITES.items(), key=lambda item: len(item[1])):
@@ -68,9 +64,11 @@ def mean_name(tasks: Collection[str], partial: Collection[str] = ()) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, as in "1 seed" or "5 seeds"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[str], most: int = 11) -> str:
+    """Joins up to `most` names with commas, and counts the others."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -5,17 +5,20 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import islice
 
 import jax
 import numpy as np
 import pytest
 
 from fidicl_jax import FidiclWarning, InputError
-from fidicl_jax.evaluation.evaluate import evaluate, make_learners
+from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
-from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.fusion.engine import Engine
+from fidicl_jax.io import progress
+from fidicl_jax.learners.registry import make_learners
 from fidicl_jax.model.sharding import make_mesh
+from fidicl_jax.results.folder import ResultFolder
 from tests import stores
 
 PROTOCOL = Protocol(tasks=["both"], shots=[2, 4], seeds=[0, 1])
@@ -28,10 +31,10 @@ def store(tmp_path_factory, checkpoint):
 
 @pytest.fixture
 def run(checkpoint, store, tmp_path):
-    def run(fusions=("fid",), folder="out", track=lambda items, total: items, **changes):
+    def run(fusions=("fid",), folder="out", **changes):
         learners = make_learners(checkpoint, fusions, make_mesh(jax.devices()[:1]))
-        evaluate(
-            checkpoint, learners, store, replace(PROTOCOL, **changes), tmp_path / folder, track
+        evaluate_learners(
+            checkpoint, learners, store, replace(PROTOCOL, **changes), tmp_path / folder
         )
         return {result.cell: result for result in ResultFolder(tmp_path / folder).results()}
 
@@ -95,19 +98,24 @@ def test_a_larger_limit_holds_the_smaller_sample(store):
     assert len(three) == 3 and three < six and six != set(range(38, 44))
 
 
-def test_a_stopped_run_resumes(run, tmp_path):
+def test_a_stopped_run_resumes(run, tmp_path, monkeypatch):
     totals = []
 
-    def stop_after_three(results, total):
-        totals.append(total)
-        yield from (next(results) for _ in range(3))
-        raise KeyboardInterrupt
+    def track(results, total, unit, **_):
+        if unit == "results" and total:
+            totals.append(total)
+        if totals == [8] and total == 8:
+            yield from islice(results, 3)
+            raise KeyboardInterrupt
+        yield from results
 
+    monkeypatch.setattr(progress, "track", track)
     with pytest.raises(KeyboardInterrupt):
-        run(track=stop_after_three)
+        run()
+    assert len((tmp_path / "out/results.csv").read_text().splitlines()) == 1 + 3
     run(shots=[2], seeds=[0], tasks=["few"])
-    assert not ResultFolder(tmp_path / "out").read_run().finished
-    resumed = run(track=lambda results, total: totals.append(total) or results)
+    assert not ResultFolder(tmp_path / "out").read_record().finished
+    resumed = run()
     assert totals == [8, 5]
     assert resumed == run(folder="unbroken")
     with pytest.raises(InputError, match="limit was None, and is 3"):

@@ -12,21 +12,21 @@ from bs4 import BeautifulSoup
 from fidicl_jax.cli import report
 from fidicl_jax.cli.main import main
 from fidicl_jax.data import paper
-from fidicl_jax.results.folder import Cell, Result, ResultFolder, Run
-from fidicl_jax.results.study_folder import StudyFolder, StudyRun
-from fidicl_jax.results.summary import suite_mean
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.report import (
     bindings,
     intervals,
-    measured,
     paired,
     published,
     reproduction,
-    studied,
+    scores,
     sweeps,
     tables,
 )
+from fidicl_jax.report.study import read as read_study
+from fidicl_jax.results.folder import Cell, EvaluationRecord, Result, ResultFolder
+from fidicl_jax.results.study_folder import StudyFolder, StudyRun
+from fidicl_jax.results.summary import task_means
 
 SEVEN = paper.SUITES["meta_test_7"]
 HOSTILE = "</title></svg><img id=planted src=x><script>document.title=1</script>\"'{{7*7}}\x1b[2J"
@@ -43,13 +43,13 @@ def write(path, *plans, seeds=(0, 1), own=("one", "two"), drop=lambda cell: Fals
             for index, template in enumerate(templates[task] + extra):
                 for seed in seeds if shots else [0]:
                     cell = Cell(task, template, fusion, shots, seed, perturbation)
-                    scores = random.normal(size=(12, 2)).round(2).tolist()
+                    drawn = random.normal(size=(12, 2)).round(2).tolist()
                     if not drop(cell):
-                        result = Result(cell, 0, list(range(12)), [0] * 12, scores)
+                        result = Result(cell, 0, list(range(12)), [0] * 12, drawn)
                         folder.add(f"{list(templates).index(task)}-{index}", result)
     usual = {"model": "google/flan-t5-small", "identity": {"limit": None}, "query_rows": {}}
     rest = {"config": {}, "versions": {}, "data_hashes": {}, "finished": True}
-    folder.write_run(Run(templates=templates, **usual | rest | run))
+    folder.write_record(EvaluationRecord(templates=templates, **usual | rest | run))
     return path
 
 
@@ -57,12 +57,17 @@ def plan(tasks, fusion="fid", shots=16, perturbation="none"):
     return tasks, fusion, shots, perturbation
 
 
+def suite_mean(results, tasks):
+    means = task_means((result.cell, result.accuracy) for result in results)
+    return fmean(means[task] for task in tasks)
+
+
 def task_estimate(correct):
     """From an array of templates by seeds by queries."""
     rows = np.arange(correct.shape[2])
     return intervals.of_task(
         {
-            Cell("task", str(t), "fid", 16, s, "none"): intervals.Marks(rows, correct[t, s])
+            Cell("task", str(t), "fid", 16, s, "none"): intervals.Outcomes(rows, correct[t, s])
             for t, s in np.ndindex(correct.shape[:2])
         }
     )
@@ -99,7 +104,7 @@ def test_means_over_different_tasks_or_templates_never_share_a_table(tmp_path):
         plan(SEVEN[:-1], "readout"),
         drop=lambda cell: cell[:3] == ("cb", "GPT-3 style", "concat"),
     )
-    found = {table.title: table for table in tables.headline(measured.read([tmp_path]))}
+    found = {table.title: table for table in tables.headline(scores.read([tmp_path]))}
     assert {
         title: (table.columns[0].name, [r.setting.fusion for r in table.rows if not r.is_published])
         for title, table in found.items()
@@ -126,25 +131,25 @@ def test_means_over_different_tasks_or_templates_never_share_a_table(tmp_path):
     ],
 )
 def test_the_nearest_published_model(model, nearest, same):
-    (found,) = published.beside(model, ["fid", "readout"], published.MAIN)
+    (found,) = published.nearest(model, ["fid", "readout"], published.MAIN)
     assert (str(found), found.is_checkpoint(model)) == (nearest, same)
 
 
 def test_the_papers_headline_figure_follows_from_its_tasks():
-    (best,) = published.beside("qinyuany/fid-icl-t5-lm-xl", ["fid"], published.MAIN)
+    (best,) = published.nearest("qinyuany/fid-icl-t5-lm-xl", ["fid"], published.MAIN)
     assert best.mean(paper.SUITES["meta_test_11"], 16).mean == pytest.approx(60.0, abs=0.1)
     assert best.mean(["cb", "mine"], 16) is None
 
 
 def test_a_sweeps_points_and_the_papers_are_over_the_same_tasks(tmp_path):
     write(tmp_path, plan(["cb", "copa", "wsc", "mine"]), plan(["cb", "copa", "mine"], shots=2))
-    wide, shared = sweeps.shot_curves(measured.read([tmp_path]))
+    wide, shared = sweeps.shot_curves(scores.read([tmp_path]))
     assert (wide.tasks, len(wide.panels)) == (["cb", "copa", "mine"], 1)
     ours, theirs = shared.panels
     results = [one for one in ResultFolder(tmp_path).results() if one.cell.shots == 16]
     expected = 100 * suite_mean(results, ["cb", "copa"])
     assert ours.series[0].points["16"].mean == pytest.approx(expected)
-    (table,) = tables.others(measured.read([tmp_path]))
+    (table,) = tables.others(scores.read([tmp_path]))
     assert [row.setting.shots for row in table.rows] == [16, 2]
     assert table.rows[0].values[0] == wide.panels[0].series[0].points["16"]
     lines = paper.RESULTS.read_text().splitlines()
@@ -272,7 +277,7 @@ def difference(ours, theirs):
     return intervals.of_pairs(
         {
             Cell("task", str(t), "fid", 16, s, "none"): tuple(
-                intervals.Marks(rows, side[t, s]) for side in (ours, theirs)
+                intervals.Outcomes(rows, side[t, s]) for side in (ours, theirs)
             )
             for t, s in np.ndindex(ours.shape[:2])
         }
@@ -302,7 +307,7 @@ def test_paired_intervals_cover_the_truth_and_cancel_what_is_shared(by_query, by
 
 def test_queries_pair_by_row_and_not_by_place():
     def marks(rows, correct):
-        return intervals.Marks(np.array(rows), np.array(correct, bool))
+        return intervals.Outcomes(np.array(rows), np.array(correct, bool))
 
     cell = Cell("task", "one", "fid", 16, 0, "none")
     ours = marks([1, 5, 5, 7], [0, 1, 1, 0])
@@ -324,7 +329,7 @@ def test_each_runs_own_method_meets_the_baselines_on_what_both_have(tmp_path):
         {"name": "plain"},
         baseline="base",
     )
-    both, one = paired.differences(studied.read(tmp_path))
+    both, one = paired.differences(read_study(tmp_path))
     assert [(row.model, row.values[0].mean) for row in one.rows] == [("same", 0)]
     assert [row.setting.fusion for row in both.rows] == ["ensemble", "zero-shot"]
 
@@ -334,7 +339,7 @@ def test_each_runs_own_method_meets_the_baselines_on_what_both_have(tmp_path):
 
     gap = mean("plain", "zero-shot") - mean("base", "fid")
     assert both.rows[1].values[0].mean == pytest.approx(gap)
-    swapped, _ = paired.differences(studied.read(tmp_path, "plain"))
+    swapped, _ = paired.differences(read_study(tmp_path, "plain"))
     assert swapped.rows[0].values[0] == pytest.approx((-gap, both.rows[1].values[0].margin))
 
 
@@ -363,7 +368,7 @@ def test_the_papers_table_is_whole_and_says_where_ours_falls_short(tmp_path, cap
         {"name": "broken", "paper": "base/t0", **failed},
     )
     found = {
-        table.title.split(":")[0]: table for table in reproduction.tables(studied.read(tmp_path))
+        table.title.split(":")[0]: table for table in reproduction.tables(read_study(tmp_path))
     }
     assert found.keys() == {"Table 7", "Table 11"}
     rows = {row.name: row for row in found["Table 7"].rows}

@@ -3,7 +3,7 @@ import pytest
 from fidicl_jax.data.paper import SUITES
 from fidicl_jax.errors import InputError
 from fidicl_jax.results.folder import Cell, Result
-from fidicl_jax.results.summary import mean_name, suite_mean
+from fidicl_jax.results.summary import mean_name, task_means
 
 ELEVEN = SUITES["meta_test_11"]
 
@@ -14,22 +14,23 @@ def result(task, template, seed, right, total, shots=16):
     return Result(cell, 0, list(range(total)), [0] * total, scores)
 
 
+def means(results):
+    return task_means((result.cell, result.accuracy) for result in results)
+
+
 def test_no_level_is_weighted_by_its_size():
     results = [
         result("a", "x", 0, 10, 10),
         result("a", "x", 1, 1, 2),
         result("a", "y", 0, 1, 4),
         result("b", "x", 0, 10, 100),
-        result("unasked", "x", 0, 0, 5, shots=2),
     ]
-    assert suite_mean(iter(results), ["a", "b"]) == pytest.approx(((0.75 + 0.25) / 2 + 0.1) / 2)
+    assert means(results) == pytest.approx({"a": (0.75 + 0.25) / 2, "b": 0.1})
 
 
-def test_a_mean_refuses_missing_tasks_and_mixed_settings():
-    with pytest.raises(InputError, match="no results for b"):
-        suite_mean([result("a", "x", 0, 1, 2)], ["a", "b"])
+def test_a_mean_refuses_mixed_settings():
     with pytest.raises(InputError, match="fid, 1 shot with fid, 16 shots"):
-        suite_mean([result("a", "x", 0, 1, 2), result("a", "x", 0, 1, 2, shots=1)], ["a"])
+        means([result("a", "x", 0, 1, 2), result("a", "x", 0, 1, 2, shots=1)])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,99 @@
+"""Joins a result folder's scores to their queries' text, which only the token store holds."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+
+import pyarrow as pa
+
+from fidicl_jax.data.store import Store, StoredTask
+from fidicl_jax.errors import InputError
+from fidicl_jax.io.identity import data_hash
+from fidicl_jax.model.files import locate
+from fidicl_jax.model.tokenizer import Tokenizer
+from fidicl_jax.results.folder import Cell, EvaluationRecord, Result, ResultFolder
+
+_SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "text": pa.string(),
+        "choices": pa.list_(pa.string()),
+        "gold": pa.int64(),
+        "prediction": pa.int64(),
+        "scores": pa.list_(pa.float64()),
+    }
+)
+_Name = str | os.PathLike[str] | None
+_Texts = dict[int, list[tuple[str, list[str]]]]  # by source row, each query's text and choices
+
+
+def read(
+    folder: ResultFolder, cells: Collection[Cell], store_root: _Name, model: _Name
+) -> Iterator[tuple[Cell, pa.Table]]:
+    """Yields a table of the queries of each of `cells`. None stands for the folder's own record."""
+    record = folder.read_record()
+    store = _open_store(record, store_root, model)
+    # A store may have been built again since, and other text must never stand beside old scores.
+    tasks = {
+        (task.dataset, task.template): task
+        for name, recorded in record.data_hashes.items()
+        if (task := store.task(name)) and data_hash(task) == recorded
+    }
+    missing = set(cells)
+    results = (result for result in folder.results() if result.cell in cells)
+    for key, group in groupby(results, lambda result: result.cell[:2]):
+        if key not in tasks:
+            raise InputError(
+                f"the store {store.root} does not hold {', '.join(key)} as it was evaluated: its "
+                "data has changed, or was never there; name the original store with store="
+            )
+        group_results = list(group)
+        texts = _decode(store, tasks[key], {row for r in group_results for row in r.rows})
+        for result in group_results:
+            missing.discard(result.cell)
+            yield result.cell, _table(result, texts)
+    if missing:
+        raise InputError(f"score files have gone from {folder.path} since it was read")
+
+
+def _open_store(record: EvaluationRecord, root: _Name, model: _Name) -> Store:
+    try:
+        tokenizer = Tokenizer.from_files(locate(str(model or record.model), cached=True))
+    except InputError as error:
+        raise InputError(
+            f"the queries' text needs the model's tokenizer, but {error}; "
+            "name a model with the same tokenizer with model="
+        ) from None
+    store = Store(Path(root or record.config.get("store", "")), tokenizer)
+    if not store.folder.is_dir():
+        raise InputError(
+            f"the queries' text is in the token store, but {store.root} is gone, or has nothing "
+            "built with this tokenizer; name its folder with store=, or evaluate again to build it"
+        )
+    return store
+
+
+def _decode(store: Store, task: StoredTask, rows: set[int]) -> _Texts:
+    decode_choice = lru_cache(256)(store.tokenizer.decode)
+    texts: _Texts = {}
+    for query in store.open(task, "validation"):
+        if query.gold is not None and (row := query.row or 0) in rows:
+            choices = list(map(decode_choice, query.choices))
+            texts.setdefault(row, []).append((store.tokenizer.decode(query.input), choices))
+    return texts
+
+
+def _table(result: Result, texts: _Texts) -> pa.Table:
+    # A row's queries were scored in the store's order. If some were left out, none can be told.
+    whole = {
+        row: iter(texts[row])
+        for row, count in Counter(result.rows).items()
+        if count == len(texts.get(row, ()))
+    }
+    queries = [next(whole[row]) if row in whole else (None, None) for row in result.rows]
+    text, choices = zip(*queries, strict=True)
+    columns = [result.rows, text, choices, result.gold, result.predictions, result.scores]
+    return pa.Table.from_pydict(dict(zip(_SCHEMA.names, columns, strict=True)), _SCHEMA)
