@@ -50,13 +50,15 @@ class CustomLearner(Learner):
 
     def _checked_scores(self, scorer: UserScorer, queries: Iterable[Example]) -> Iterator[Scores]:
         ahead, behind = tee(queries)
-        for given, query in zip_longest(scorer(ahead), behind):
-            if given is None or query is None:
+        rows = scorer(ahead)
+        for row, query in zip_longest(rows if isinstance(rows, Iterable) else (), behind):
+            if row is None or query is None:
                 raise InputError(f"{self.name} must give one row of scores for each query")
-            scores = np.asarray(given, np.float64)
-            if scores.shape != (len(query.choices),) or not np.isfinite(scores).all():
+            scores, count = np.asarray(row), len(query.choices)
+            is_numeric = scores.shape == (count,) and np.can_cast(scores.dtype, np.float64)
+            if not (is_numeric and np.isfinite(scores).all()):
                 raise InputError(
-                    f"{self.name} must give a finite score for each of a query's "
-                    f"{len(query.choices)} choices, not {quote(scores.tolist())}"
+                    f"{self.name} must give a finite score for each of a query's {count} choices, "
+                    f"not {quote(scores.tolist())}"
                 )
-            yield scores
+            yield scores.astype(np.float64)

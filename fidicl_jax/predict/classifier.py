@@ -1,15 +1,14 @@
 """The Python interface, in scikit-learn's conventions."""
 
-import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,10 +18,10 @@ from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
-from fidicl_jax.predict import storage
+from fidicl_jax.predict import pickling, storage
+from fidicl_jax.predict.fit_state import FitState
 from fidicl_jax.predict.inputs import Inputs, plain_number, read_items, read_label_sets, read_labels
 from fidicl_jax.predict.labels import WITHHELD, label_key
-from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
@@ -34,42 +33,33 @@ _SOURCE = "the training set"
 _LEARNING = threading.RLock()
 
 
-class _Fitted(NamedTuple):
-    """One value, so that a thread sees all of an old fit or all of a new one."""
-
-    predictor: Predictor
-    values: list[Any]  # the task's classes, as Python gave them
-    order: Int[np.ndarray, " classes"]  # of `classes_` among them
-    params: dict[str, Any]  # the arguments that `predictor` follows, as `_frozen` gives them
-
-    @property
-    def adjustable(self) -> set[str]:
-        """The arguments that need no new fit. Only a fusion method learns nothing from scores."""
-        names = {"threshold", "priors", "dtype", "ensemble_rule"}
-        return (
-            names | {"length_normalize"} if not self.predictor.learner.learns_from_scores else names
-        )
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        """Each class as text, with any spaces that Python gave around it."""
-        pairs = zip(self.predictor.task.classes, self.values, strict=True)
-        return {name: value if isinstance(value, str) else name for name, value in pairs}
-
-    def differing(self, params: Mapping[str, Any]) -> set[str]:
-        return {name for name, value in params.items() if value != self.params[name]}
-
-    def predictions(self, X: Inputs, explain: int = 0) -> Iterator[Prediction | None]:
-        return self.predictor.predict(read_items(X, self.predictor.prompt, "query"), explain)
-
-
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """Classifies text from a few labelled examples. Threads may share a fitted one.
 
     An input is a string, or a mapping (or a data frame's row) of the columns that `template` reads.
-    The arguments are those of `fidicl predict`; a default of None takes the checkpoint's setting.
     On a fitted classifier, a change to one that needs no new fit acts at once. A change to any
     other gives a warning until the next `fit`.
+
+    Args:
+        model: a T5's name on the Hugging Face Hub, or its folder or URL.
+        fusion: how to learn from the shots. `"auto"` is the method that the model was trained for,
+            or else `"readout"`. It may also be `"zero-shot"`, a fusion method such as `"fid"`,
+            `"finetune"`, `"t-few"`, or a name from `add_method` or `add_learner`.
+        layout: how tokens are arranged, `"t5"` or `"paper"`. None takes the checkpoint's.
+        template: Jinja text, or a file of it, in place of the default instruction.
+        dtype: the number type in which the model runs.
+        choices: the classes, where they are not just the shots' labels.
+        ensemble_rule: `"mean-log-prob"` or `"sum-prob"`. None takes the checkpoint's.
+        length_normalize: whether a choice's score is divided by its number of tokens. None takes
+            the checkpoint's setting, or a fine-tuning baseline's own.
+        descriptions: for any label, the words that the model reads in its place.
+        priors: each class's share of the queries, or `"uniform"`. Only the readout takes them.
+        threshold: the least probability at which a label is given. With one, the readout also
+            gives no label to a text that is unlike every shot.
+        multi_label: whether a row may have any number of labels. Only the readout can do that.
+        max_tokens: the most tokens of each text to read.
+        keep_tail: whether a text that is cut keeps its end as well as its start.
+        tuning: settings of `"finetune"` or `"t-few"`, such as `{"steps": 100}`.
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns. They are sorted, unless
@@ -78,8 +68,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self_check_: the readout's leave-one-out results, or None.
     """
 
-    _fitted: _Fitted
-    _loaded: tuple[tuple[str | Path, str], Checkpoint]  # after its `model` and `dtype`
+    _fitted: FitState
+    _loaded: tuple[
+        tuple[str | Path, str], Checkpoint
+    ]  # the `model` and `dtype`, and what they gave
     _unopened: dict[str, Any]  # the pickled state, in a process that cannot use it
 
     def __init__(
@@ -118,18 +110,33 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.tuning = tuning
 
     @classmethod
+    @runtime.compile_cache()
     def from_pretrained(cls, model: str | Path = DEFAULT_MODEL, **options: Any) -> Self:
         """Like the constructor, but loads the model (a Hub name, folder or URL) at once."""
         classifier = cls(model, **options)
         classifier._checkpoint(classifier.model, classifier.dtype)
         return classifier
 
+    @runtime.compile_cache()
     def fit(self, X: Inputs, y: Iterable[Any]) -> Self:
-        """Learns from the rows that have a label, in place of any earlier shots."""
+        """Learns from the rows that have a label, in place of any earlier shots.
+
+        Args:
+            X: the texts, or rows of the columns that `template` reads.
+            y: a label for each row. With `multi_label`, a list of labels for each, or a table of
+                zeros and ones.
+
+        Returns:
+            The classifier itself.
+
+        Raises:
+            InputError: an argument, a row or the model cannot be used. The message says why.
+        """
         runtime.check_not_forked()
         with _LEARNING:
             return self._fit(X, y, self.choices)
 
+    @runtime.compile_cache()
     def partial_fit(
         self, X: Inputs, y: Iterable[Any], classes: Iterable[Any] | None = None
     ) -> Self:
@@ -154,22 +161,28 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             self._current()
             return self
 
+    @runtime.compile_cache()
     def warmup(self) -> Self:
         """Compiles ahead, so that no later call to predict compiles. Call it after fitting."""
         self._current().predictor.warmup()
         return self
 
+    @runtime.compile_cache()
     def predict_proba(self, X: Inputs) -> Float[np.ndarray, "texts classes"]:
-        """An empty text gets NaN. Other rows sum to one, unless a row may have several labels."""
+        """Returns each text's probabilities, with a column for each of `classes_`.
+
+        An empty text gets NaN. Other rows sum to one, unless a row may have several labels.
+        """
         fitted = self._current()
         nothing = np.full(len(fitted.values), np.nan)
-        rows = [nothing if one is None else one.probabilities for one in fitted.predictions(X)]
+        rows = [nothing if p is None else p.probabilities for p in fitted.predictions(X)]
         return np.reshape(rows, (-1, len(nothing)))[:, fitted.order]
 
+    @runtime.compile_cache()
     def predict(self, X: Inputs) -> Shaped[np.ndarray, "texts *classes"]:
-        """The likeliest class, or None for an empty text and below the threshold.
+        """Returns each text's likeliest class, or None for an empty text and below the threshold.
 
-        With `multi_label`, a table of zeros and ones, with a column for each of `classes_`.
+        With `multi_label`, it returns zeros and ones, with a column for each of `classes_`.
         """
         fitted = self._current()
         task, picked = fitted.predictor.task, [p.labels if p else [] for p in fitted.predictions(X)]
@@ -181,8 +194,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         empty = np.array([not row for row in picked], bool)
         return np.where(empty, np.array(None), labels) if empty.any() else labels
 
+    @runtime.compile_cache()
     def explain(self, X: Inputs, shots: int = 3) -> list[list[dict[str, Any]]]:
-        """For each text, the weightiest shots: `shot` (from 1), `text`, `label` and `weight`."""
+        """Returns, for each text, the `shots` shots that counted most in its prediction.
+
+        Each is a dict of `shot` (its number, from 1), `text`, `label` and `weight`.
+
+        Raises:
+            InputError: the classifier does not use the readout, which alone can explain.
+        """
         if not (isinstance(shots, int) and shots > 0):
             raise InputError(f"shots must be a whole number of 1 or more, not {quote(shots)}")
         fitted = self._current()
@@ -192,17 +212,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             for explanation in (p.explanation if p else () for p in fitted.predictions(X, shots))
         ]
 
+    @runtime.compile_cache()
     def score(self, X: Inputs, y: Iterable[Any], sample_weight: Any = None) -> float:
-        """Accuracy over the rows that have a text and a label. Abstaining counts as wrong.
+        """Returns the accuracy on the rows that have a text and a label.
 
-        The label -1 is no label, unless it is a class.
+        Abstaining counts as wrong. The label -1 is no label, unless it is a class.
         """
         fitted = self._current()
         task, predictions = fitted.predictor.task, list(fitted.predictions(X))
         gold, _ = _labels(y, len(predictions), fitted.values, multi_label=task.multi_label)
         right, weights = np.zeros((2, len(gold)))
         for index, (ours, row) in enumerate(zip(predictions, gold, strict=True)):
-            names = [as_text(one) for one in row or ()]
+            names = [as_text(label) for label in row or ()]
             unknown = {label_key(name) for name in names if task.find(name) is None}
             if ours is not None and row is not None and unknown != {WITHHELD}:
                 weights[index] = 1
@@ -223,59 +244,49 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """For joblib: the saved form stands in for what lives on a device."""
         if hasattr(self, "_unopened"):
             return self._unopened
-        state, fitted = self.get_params(), getattr(self, "_fitted", None)
-        if hasattr(self, "_loaded") and self._loaded[0][0] == self.model:
-            state["folder"] = self._loaded[1].name
-        elif os.path.isdir(str(self.model)):  # noqa: PTH112
-            state["folder"] = _absolute(self.model)
-        if fitted:
-            state["saved"] = storage.to_bytes(fitted.predictor, fitted.values)
-            state["fitted_with"] = {n: fitted.params[n] for n in fitted.differing(self._params())}
-        return state
+        fitted = getattr(self, "_fitted", None)
+        is_loaded = hasattr(self, "_loaded") and self._loaded[0][0] == self.model
+        folder = self._loaded[1].name if is_loaded else None
+        changed = fitted.differing(self._params()) if fitted else set()
+        return pickling.to_state(self.get_params(), folder, fitted, changed)
 
+    @runtime.compile_cache()
     def __setstate__(self, state: dict[str, Any]) -> None:
-        params = dict(state)
-        stored, folder = params.pop("saved", None), params.pop("folder", "")
-        earlier = params.pop("fitted_with", {})
         # A pickle may be older than some of the arguments.
-        super().__setstate__(FewShotClassifier().get_params() | params)
-        saved = storage.from_bytes(stored, "the classifier") if stored else None
-        given, folder = self.model, folder or (saved.model if saved and not earlier else "")
-        # A relative path means another folder here, unless the model has moved with the program.
-        if Path(folder).is_absolute() and Path(folder).is_dir() and folder != _absolute(given):
-            self.model = folder
-        if saved is None:
+        pickled = pickling.PickledState(FewShotClassifier().get_params() | state)
+        super().__setstate__(pickled.params)
+        if (saved := pickled.saved) is None:
             return
         if runtime.is_forked():
             # A pool's worker dies if it cannot unpickle its task, and the pool then waits for ever.
             # So the error is left to the first use.
             self._unopened, self.classes_ = state, np.array(saved.class_values)
             return
+        self.model, predictor = pickled.restore(self._checkpoint)
         followed = {"threshold": saved.settings.threshold, "priors": saved.settings.priors}
-        dtype = earlier.get("dtype", self.dtype)
-        if "model" in earlier:
-            predictor = saved.restore(open_model(saved.model, dtype))
-        else:
-            try:
-                predictor = saved.restore(self._checkpoint(self.model, dtype))
-            except InputError:
-                # The first folder may hold other weights by now, and a copy the right ones.
-                if self.model == given or not os.path.isdir(given):  # noqa: PTH112
-                    raise
-                self.model = given
-                predictor = saved.restore(self._checkpoint(given, dtype))
-        self._adopt(predictor, saved.class_values, self._params() | earlier | followed)
+        self._adopt(predictor, saved.class_values, self._params() | pickled.fitted_with | followed)
 
+    @runtime.compile_cache()
     def save(self, path: str | Path) -> None:
         """Writes one file, which holds the shots and names the model."""
         fitted = self._current()
         storage.save_classifier(as_path(path), fitted.predictor, fitted.values)
 
     @classmethod
+    @runtime.compile_cache()
     def load(
         cls, path: str | Path, *, model: str | Path | None = None, dtype: str = "auto"
     ) -> Self:
-        """`model` says where the same weights are, if they have moved."""
+        """Returns the fitted classifier that `save` or `fidicl predict` wrote.
+
+        Args:
+            path: its file, or the folder that holds `classifier.safetensors`.
+            model: where the same weights are, if they have moved.
+            dtype: the number type in which the model runs.
+
+        Raises:
+            InputError: the file is missing or damaged, or the model has other weights.
+        """
         saved = storage.read_classifier(as_path(path))
         prompt = saved.prompt
         classifier = cls(
@@ -324,7 +335,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             layout=self.layout,
             ensemble_rule=self.ensemble_rule,
             length_normalize=self.length_normalize,
-            tuning=self.tuning and {name: plain_number(one) for name, one in self.tuning.items()},
+            tuning=self.tuning and {name: plain_number(v) for name, v in self.tuning.items()},
             priors=priors,
             threshold=plain_number(self.threshold),
         )
@@ -335,7 +346,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def _shots(
         self, X: Inputs, y: Iterable[Any], prompt: Prompt, classes: list[Any]
     ) -> tuple[dict[int, Item], list[Any], list[Any]]:
-        """The shots, their labels as given with the commonest first, and any table's columns."""
+        """Returns the shots, their labels as given (commonest first), and any table's columns."""
         items = list(read_items(X, prompt, "shot"))
         rows, columns = _labels(y, len(items), classes, multi_label=self.multi_label)
 
@@ -355,8 +366,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def _params(self) -> dict[str, Any]:
         return {name: _frozen(getattr(self, name)) for name in _PARAMETERS}
 
-    def _current(self) -> _Fitted:
-        """The fit, brought up to date with the arguments."""
+    def _current(self) -> FitState:
+        """Returns the fit, brought up to date with the arguments."""
         runtime.check_not_forked()
         check_is_fitted(self)
         fitted = self._fitted
@@ -373,28 +384,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def _adjust(self) -> None:
         fitted, params = self._fitted, self._params()
-        changed, old = fitted.differing(params) & fitted.adjustable, fitted.predictor
-        # Arguments that wait for a new fit are not checked yet.
-        asked = replace(self._settings(check=False), fusion=old.settings.fusion)
-        asked = replace(asked, layout=old.settings.layout, tuning=old.settings.tuning)
-        asked.check()
-        predictor = old.with_decision_rule(asked.threshold, asked.priors)
-        if changed - {"threshold", "priors"}:
-            checkpoint = old.checkpoint
-            if "dtype" in changed:
-                checkpoint = open_model(checkpoint.name, self.dtype)
-                storage.check_same_model(checkpoint, old.checkpoint.fingerprint, checkpoint.name)
-                if params["model"] == fitted.params["model"]:
-                    self._loaded = (self.model, self.dtype), checkpoint
-            scoring = {
-                name: getattr(checkpoint.record if params[name] is None else asked, name)
-                for name in changed & {"ensemble_rule", "length_normalize"}
-            }
-            settings = replace(predictor.settings, **scoring)
-            predictor = Predictor(
-                checkpoint, old.task, old.prompt, settings, predictor.fitted.state()
-            )
-        self._adopt(predictor, fitted.values, fitted.params | {n: params[n] for n in changed})
+        changes = {name: params[name] for name in fitted.differing(params) & fitted.adjustable}
+        predictor = fitted.adjusted(changes, self._settings(check=False))
+        if "dtype" in changes and params["model"] == fitted.params["model"]:
+            self._loaded = (self.model, self.dtype), predictor.checkpoint
+        self._adopt(predictor, fitted.values, fitted.params | changes)
 
     def _checkpoint(self, model: str | Path, dtype: str) -> Checkpoint:
         if not hasattr(self, "_loaded") or self._loaded[0] != (model, dtype):
@@ -402,12 +396,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self._loaded[1]
 
     def _adopt(self, predictor: Predictor, class_values: list[Any], params: dict[str, Any]) -> Self:
+        """Makes `predictor` the current fit, and sets the public attributes from it."""
         values = np.array(class_values)
         # A table of labels must come out with its columns as they went in.
         order = np.arange(len(values)) if predictor.task.multi_label else np.argsort(values)
         if hasattr(self, "_fitted") and self._fitted.predictor.is_warm and not predictor.is_warm:
             predictor.warmup()
-        self._fitted = _Fitted(predictor, class_values, order, params)
+        self._fitted = FitState(predictor, class_values, order, params)
         self.classes_, self.fusion_ = values[order], predictor.settings.fusion
         self.self_check_ = predictor.self_check_with([*self._fitted.spellings.values()])
         return self
@@ -419,26 +414,22 @@ _PARAMETERS = tuple(FewShotClassifier().get_params())
 def _labels(
     y: Iterable[Any], texts: int, classes: Sequence[Any], *, multi_label: bool
 ) -> tuple[list[list[Any] | None], list[Any]]:
-    """Each row's labels, or None if it is unlabelled, and the classes if `y` is a table of them."""
+    """Returns each row's labels (None if it has none), and the classes if `y` is a table."""
     if multi_label:
         rows, columns = read_label_sets(y, classes)
     else:
-        rows, columns = [[one] if as_text(one).strip() else None for one in read_labels(y)], []
+        rows, columns = [[v] if as_text(v).strip() else None for v in read_labels(y)], []
     if texts != len(rows):
         raise InputError(f"there are {texts} texts but {len(rows)} labels")
     # To Python and scikit-learn, True and 1 are one label, though their texts differ.
-    first = {one: one for one in reversed(classes)}
-    return [row and [first.setdefault(one, one) for one in row] for row in rows], columns
+    first = {value: value for value in reversed(classes)}
+    return [row and [first.setdefault(v, v) for v in row] for row in rows], columns
 
 
 def _frozen(value: Any) -> Any:
-    """A copy of an argument that `==` can compare, and that a change in place does not reach."""
+    """Copies an argument, so that `==` can compare it and a change in place does not reach it."""
     if hasattr(value, "items"):
         return dict(value.items())
     if isinstance(value, Path):
         return str(value)
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
-
-
-def _absolute(folder: str | Path) -> str:
-    return os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111

@@ -169,6 +169,7 @@ class Predictor:
                 explanation=[] if shot_weights is None else self._top_shots(shot_weights, explain),
                 fits_no_class=is_outlier,
             )
+        next(results, None)  # lets the scorer end, which is when a user's is checked for extra rows
         tally.report("queries", self._prompter.text_limit)
 
     def warmup(self) -> None:

@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
-from fidicl_jax.learners.readout.check import self_check
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
+from fidicl_jax.learners.base import LeaveOneOut
 from fidicl_jax.learners.readout import ridge
-from fidicl_jax.learners.readout.fit import Evidence, Votes, fit
+from fidicl_jax.learners.readout.features import Block
+from fidicl_jax.learners.readout.fit import Evidence, ShotWeights, fit_ridge
+from fidicl_jax.learners.readout.outliers import OutlierDetector
+from fidicl_jax.predict.self_check import self_check
 
 
 @pytest.mark.parametrize("width", [3, 40])
@@ -22,27 +25,36 @@ def test_ridge_and_its_leave_one_out_match_scikit_learn(width):
         np.testing.assert_allclose(solved.held_out(y)[i], others.predict(x[i : i + 1])[0])
 
 
+def blocks(width):
+    return [Block(width), Block(width, 0.5), Block(width)]
+
+
 class World:
     """Three classes, told apart as much as is asked by the states and by the names' scores."""
 
     def __init__(self, in_states, in_names, seed=0):
         rng = np.random.default_rng(seed)
-        self.gold, centres = np.arange(624) % 3, in_states * rng.normal(size=(3, 3, 20))
-        self.features = rng.normal(size=(624, 3, 20)) + centres[self.gold]
+        self.gold, centres = np.arange(624) % 3, in_states * rng.normal(size=(3, 60))
+        self.features = rng.normal(size=(624, 60)) + centres[self.gold]
         self.scores = rng.normal(size=(624, 3)) + in_names * np.eye(3)[self.gold] + [9, 0, -9]
         self.names = np.roll(centres, in_names < 0, 0) + rng.normal(size=centres.shape)
 
     def learn(self, rows, labels=None):
         self.labels = np.eye(3, dtype=bool)[self.gold[rows] if labels is None else labels]
         self.evidence = Evidence(self.features[rows], self.scores[rows], self.names, np.zeros(0))
-        self.fit = found = fit(self.evidence, self.labels, np.zeros(len(rows), bool))
-        logits = found.logits(self.features) + found.name_weight * (self.scores - found.liking)
-        self.odds = softmax(logits + found.frequency, 1)[24:]
+        self.fit = found = fit_ridge(
+            self.evidence, blocks(20), self.labels, np.zeros(len(rows), bool)
+        )
+        logits = found.logits(self.features) + found.name_weight * (
+            self.scores - found.name_score_mean
+        )
+        self.odds = softmax(logits + found.prior_logits, 1)[24:]
         self.right = self.odds.argmax(1) == self.gold[24:]
         return self
 
     def check(self):
-        return self_check(self.fit, self.labels, "abc", multi_label=False)
+        held_out = LeaveOneOut(self.fit.held_out, self.fit.checked, self.fit.uses_names)
+        return self_check(held_out, self.labels, "abc", multi_label=False)
 
 
 @pytest.mark.parametrize(("in_states", "in_names"), [(1, 0), (0, 3), (1, -3)])
@@ -83,9 +95,26 @@ def test_the_self_check_finds_a_wrong_label():
 
 def test_the_votes_are_what_the_prediction_is_made_of():
     world = World(1, -3).learn(np.arange(24))
-    votes = Votes(world.fit, world.evidence)(world.features[24:30])
+    votes = ShotWeights(world.fit, world.evidence)(world.features[24:30])
     logits = world.fit.logits(world.features[24:30])
     np.testing.assert_allclose(votes @ world.labels, logits / logits.sum(1)[:, None], atol=1e-4)
+
+
+def test_a_narrow_block_counts_by_its_share_and_not_by_its_width():
+    rng, gold = np.random.default_rng(0), np.arange(324) % 3
+    telling = 4 * np.eye(3)[gold] + rng.normal(size=(324, 3))
+    features = np.hstack([rng.normal(size=(324, 2000)), telling])
+    evidence = Evidence(features[:24], np.zeros((24, 3)), features[:3], np.zeros(0))
+
+    def accuracy(*blocks):
+        found = fit_ridge(evidence, blocks, np.eye(3, dtype=bool)[gold[:24]], np.zeros(24, bool))
+        return (found.logits(features[24:]).argmax(1) == gold[24:]).mean()
+
+    assert accuracy(Block(2000), Block(3)) > 0.95
+    assert accuracy(Block(2003)) < 0.7 and accuracy(Block(2000), Block(3, share=1e-4)) < 0.5
+    detector = OutlierDetector(features[:24], [Block(2000), Block(3)])
+    assert np.mean([detector.is_outlier(row) for row in features[24:]]) < 0.1
+    assert detector.is_outlier(features[24] + 100 * (np.arange(2003) >= 2000))
 
 
 @settings(max_examples=40)
@@ -96,8 +125,9 @@ def test_the_votes_are_what_the_prediction_is_made_of():
 )
 def test_any_shots_give_finite_scores(gold, spread, several):
     rng, count = np.random.default_rng(0), len(gold)
-    features = (1 + spread * rng.normal(size=(count + 5, 3, 8))).astype(np.float32)
+    features = (1 + spread * rng.normal(size=(count + 5, 24))).astype(np.float32)
     evidence = Evidence(features[:count], np.zeros((count, 4)), features[-4:], np.zeros(0))
-    found = fit(evidence, np.eye(4, dtype=bool)[gold], np.zeros(count, bool), multi_label=several)
-    assert np.isfinite(found.logits(rng.normal(size=(2, 3, 8)))).all()
+    labels, repeated = np.eye(4, dtype=bool)[gold], np.zeros(count, bool)
+    found = fit_ridge(evidence, blocks(8), labels, repeated, multi_label=several)
+    assert np.isfinite(found.logits(rng.normal(size=(2, 24)))).all()
     assert np.isfinite(found.held_out).all()
