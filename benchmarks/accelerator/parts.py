@@ -14,7 +14,7 @@ from benchmarks.accelerator import check
 from benchmarks.accelerator.results import Row
 from fidicl_jax.bench.meter import measured
 from fidicl_jax.bench.rounds import Trial, alternate
-from fidicl_jax.bench.scoring import Scoring
+from fidicl_jax.bench.scoring import ScoringTrials
 from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.cli import gin_files
 from fidicl_jax.data import p3_lengths
@@ -89,7 +89,7 @@ def _queries(*, tiny: bool) -> Iterator[Row]:
     model = skeleton.model(skeleton.cast(skeleton.random(0, mesh), dtype))
     count = _RECIPE_QUERIES if tiny else _QUERIES * mesh.size
     for attention in kernels.available(jax.default_backend(), dtype):
-        scoring = Scoring(Engine(model, mesh, attention=attention), workload, count)
+        scoring = ScoringTrials(Engine(model, mesh, attention=attention), workload, count)
         trial = scoring.speed("fid", SHOTS, model=size, dtype=dtype.name, attention=attention)
         yield (row := _timed(trial, tiny=tiny))
         if attention == kernels.PLAIN:

@@ -24,7 +24,7 @@ _SEGMENTS = 70, 50, 30, 10  # the last is padding
 def kernel_errors(
     kernel: Kernel, model: T5Config, dtype: DTypeLike, mesh: Mesh
 ) -> dict[str, float]:
-    """Relative, for one random layer: of its states, and of two of its gradients."""
+    """Returns the relative errors of one random layer's states and of two of its gradients."""
     skeleton = Skeleton(replace(model, encoder_layers=1, decoder_layers=1, vocab_size=128))
     made = T5(skeleton.config, nnx.Rngs(0))
     params = skeleton.cast(params_of(jax.device_put(made, sharding.of_model(made, mesh))), dtype)

@@ -9,12 +9,15 @@ from fidicl_jax.model.config import T5Config
 
 
 def encoder_flops(config: T5Config, tokens: int) -> int:
-    """Of one sequence."""
+    """Returns the FLOPs of encoding one sequence."""
     return 2 * config.encoder_layers * tokens * (config.layer_weights + 2 * config.d_heads * tokens)
 
 
 def decoder_flops(config: T5Config, nodes: int, tokens: int, logits: int) -> int:
-    """The nodes read `tokens` states of the query. A head has `logits` on nodes and on shots."""
+    """Returns the FLOPs of decoding `nodes` target tokens against a query of `tokens` states.
+
+    `logits` counts one head's attention logits on other target tokens and on the shots.
+    """
     embed, inner = config.d_model, config.d_heads
     folded = nodes * embed * (inner + config.num_heads * tokens)
     projected = tokens * inner * (embed + nodes)
@@ -24,18 +27,18 @@ def decoder_flops(config: T5Config, nodes: int, tokens: int, logits: int) -> int
 
 
 def passes_flops(config: T5Config, passes: Iterable[Pass], memories: Sequence[int]) -> int:
-    """Each pass is encoded once, and decoded against a memory of each of these sizes."""
+    """Returns the FLOPs of encoding each pass once, and decoding it against each memory size."""
     total = 0
-    for one in passes:
-        (trie,) = build_tries(one.labels, sum(map(len, one.labels)))
+    for model_pass in passes:
+        (trie,) = build_tries(model_pass.labels, sum(map(len, model_pass.labels)))
         logits = int((trie.nodes.depth + 1).sum()) * len(memories) + trie.size * sum(memories)
-        total += sum(encoder_flops(config, len(segment)) for segment in one.segments)
-        tokens = sum(map(len, one.segments))
+        total += sum(encoder_flops(config, len(segment)) for segment in model_pass.segments)
+        tokens = sum(map(len, model_pass.segments))
         total += decoder_flops(config, trie.size * len(memories), tokens, logits)
     return total
 
 
 def scoring_flops(config: T5Config, arrangement: Arrangement, queries: Iterable[Example]) -> int:
     memories = [sum(map(len, shots)) for shots in arrangement.cached] or [0]
-    passes = (one for query in queries for one in arrangement.passes(query, query.choices))
+    passes = (p for query in queries for p in arrangement.passes(query, query.choices))
     return passes_flops(config, passes, memories)

@@ -1,6 +1,6 @@
 """A benchmark's record as text, and as a chart."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from math import ceil, floor, log2
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,7 @@ import jinja2
 from fidicl_jax.bench.rounds import Figures
 from fidicl_jax.report.axes import Scale
 
-_Column = tuple[str, Callable[[Any], str]]
-_COLUMNS: Mapping[str, _Column] = {
+_COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
     "fusion": ("method", str),
     "attention": ("attention", str),
     "shots": ("shots", str),
@@ -39,39 +38,34 @@ _TITLES = {
 }
 
 
-def _table(rows: Sequence[Figures]) -> Iterator[str]:
-    columns = [
-        [title, *(show(row[name]) if name in row else "" for row in rows)]
-        for name, (title, show) in _COLUMNS.items()
-        if any(name in row for row in rows)
-    ]
-    widths = [max(map(len, column)) for column in columns]
-    for first, *rest in zip(*columns, strict=True):
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-
-
 def caption(record: Figures) -> str:
     return "{model} in {dtype} on {hardware}; {workload}".format(**record)
 
 
-def lines(record: Figures) -> Iterator[str]:
-    yield caption(record)
+def tables(record: Figures) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """Yields the title, header and rows of each part that was measured."""
     for part, title in _TITLES.items():
-        if record.get(part):
-            yield from ("", title.format(**record), *_table(record[part]))
+        if rows := record.get(part):
+            names = [name for name in _COLUMNS if any(name in row for row in rows)]
+            cells = [[_COLUMNS[n][1](row[n]) if n in row else "" for n in names] for row in rows]
+            yield title.format(**record), [_COLUMNS[name][0] for name in names], cells
+
+
+def notes(record: Figures) -> Iterator[str]:
+    """Yields the lines that follow the tables."""
     if "break_even" in record:
-        yield from ("", "Queries after which fine-tuning has taken less time:")
+        yield "Queries after which fine-tuning has taken less time:"
         for name, count in record["break_even"].items():
             yield f"  {name}: {'never' if count is None else format(count, ',.0f')}"
     if record.get("kernels") == []:
-        yield from ("", "Only plain attention runs on this device, in this type.")
+        yield "Only plain attention runs on this device, in this type."
     for row in record.get("kernels", [])[1:]:
         errors = ", ".join(f"{name} {error:.1e}" for name, error in row["errors"].items())
         yield f"Relative error of {row['attention']}: {errors}"
 
 
 def chart(record: Figures) -> str | None:
-    """An SVG of each method's time a query, against zero-shot's. None if no method has shots."""
+    """Draws each method's time per query against zero-shot's as an SVG, if any has shots."""
     rows = record.get("speed", [])
     series: dict[str, list[tuple[int, float]]] = {}
     for row in rows[1:]:

@@ -15,7 +15,7 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Trial:
-    """`run` gives numbers. Those under `flops_per_second` are set against the ceiling."""
+    """A piece of work. `run` returns figures; any `flops_per_second` is compared to the ceiling."""
 
     labels: Figures
     run: Callable[[], dict[str, float]]
@@ -24,12 +24,12 @@ class Trial:
 def alternate(
     trials: Sequence[Trial], rounds: int, ceiling: Callable[[], Ceiling]
 ) -> list[Figures]:
-    """Each trial's medians. A round before them compiles, and is not counted."""
+    """Returns each trial's medians over `rounds`. An extra first round compiles, uncounted."""
     found: list[list[dict[str, float]]] = [[] for _ in trials]
     turns, after = product(range(rounds + 1), range(len(trials))), ceiling()
     for _, index in progress.track(turns, (rounds + 1) * len(trials), "trials"):
         release_memory()
-        with measured() as reading:
+        with measured() as used:
             figures = trials[index].run()
         before, after = after, ceiling()
         if "flops_per_second" in figures:
@@ -37,11 +37,11 @@ def alternate(
             figures |= {"ceiling": best, "share_of_ceiling": rate / best}
             figures["share_of_sustained"] = 2 * rate / (before.sustained + after.sustained)
         found[index].append(
-            figures | {"peak_bytes": reading.peak_bytes, "compile_seconds": reading.compile_seconds}
+            figures | {"peak_bytes": used.peak_bytes, "compile_seconds": used.compile_seconds}
         )
     return [
         trial.labels
-        | {name: median(one[name] for one in counted) for name in first}
+        | {name: median(figures[name] for figures in counted) for name in first}
         | {"compile_seconds": first["compile_seconds"]}
         for trial, (first, *counted) in zip(trials, found, strict=True)
     ]

@@ -1,10 +1,7 @@
 """Trials of prediction: each method's speed, one query's latency, and fine-tuning's set-up."""
 
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import jax
@@ -17,31 +14,35 @@ from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.data.examples import Example
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Arrangement, Layout
-from fidicl_jax.fusion.learner import Fusion, FusionScorer, Scorer
-from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, ZERO_SHOT
-from fidicl_jax.predict.readout.learner import Readout
-from fidicl_jax.training.finetuning import FineTuner
-from fidicl_jax.training.tuning import FineTune
+from fidicl_jax.fusion.learner import FusionScorer
+from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, READOUT, ZERO_SHOT
+from fidicl_jax.learners.base import Scorer
+from fidicl_jax.learners.finetuning import FineTuner
+from fidicl_jax.learners.registry import make_learner
+from fidicl_jax.learners.tuning import FineTune
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.model.record import Record
 
 _FEWEST_QUERIES = 3
 _TIMED_UPDATES = 2
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringTrials:
     engine: Engine
     workload: Workload
     queries: int  # of zero-shot. A method that needs over twice its FLOPs gets fewer.
 
     def speed(self, fusion: str, shots: int, **labels: Any) -> Trial:
-        method = METHODS.get(fusion, ZERO_SHOT)
-        arrangement = Arrangement(method, self._layout, self.workload.shots(shots))
-        self.engine.planner.check(arrangement, self.engine.model.dtype.itemsize)
+        """Returns a trial of learning from so many shots, and then scoring the queries."""
+        config, layout = self.engine.model.config, Layout.named("paper", self.workload.tokenizer)
+        arranged = Arrangement(METHODS.get(fusion, ZERO_SHOT), layout, self.workload.shots(shots))
+        self.engine.planner.check(arranged, self.engine.model.dtype.itemsize)
         queries = self.workload.sample(self.queries)
-        dearer = self._flops(arrangement, queries) / self._flops(self._plain.arrangement, queries)
-        if dearer > 2:
-            queries = self.workload.sample(max(_FEWEST_QUERIES, round(self.queries / dearer)))
-        flops = self._flops(arrangement, queries)
+        zero_shot_flops = scoring_flops(config, Arrangement(ZERO_SHOT, layout, []), queries)
+        if (ratio := scoring_flops(config, arranged, queries) / zero_shot_flops) > 2:
+            queries = self.workload.sample(max(_FEWEST_QUERIES, round(self.queries / ratio)))
+        flops = scoring_flops(config, arranged, queries)
 
         def run() -> dict[str, float]:
             began = time.perf_counter()
@@ -63,9 +64,9 @@ class Scoring:
         scorer = self._learn(fusion, SHOTS)
 
         def seconds(query: Example) -> float:
-            with measured() as reading:
+            with measured() as used:
                 list(scorer([query]))
-            return seconds(query) if reading.compile_seconds else reading.seconds
+            return seconds(query) if used.compile_seconds else used.seconds
 
         times = [seconds(query) for query in self.workload.sample(count)]
         middle, tail = np.percentile(times, [50, 99]).tolist()
@@ -73,51 +74,33 @@ class Scoring:
 
     def fine_tuning(self) -> Trial:
         """Times a few of the paper's updates, and scales that to all of them."""
-        times: list[float] = []
-
-        def clock(steps: Iterator[Any], _: int) -> Iterator[Any]:
-            for step in steps:
-                began = time.perf_counter()
-                yield step
-                times.append(time.perf_counter() - began)
-
-        few = FineTune(steps=_TIMED_UPDATES)
-        tuner = FineTuner(self.engine, self.workload.tokenizer, few, clock)
+        few = FineTune(steps=1 + _TIMED_UPDATES)
+        tuner = FineTuner(self.engine, self.workload.tokenizer, few)
 
         def run() -> dict[str, float]:
-            times.clear()
-            tuner.train([[shot] for shot in self.workload.shots(SHOTS)])
-            return {"setup_seconds": fmean(times) * FineTune.steps}
+            updates = tuner.updates([[shot] for shot in self.workload.shots(SHOTS)])
+            ends = [time.perf_counter() for _ in map(jax.block_until_ready, updates)]
+            # The first update also copies the weights, so the clock starts when it ends.
+            return {"setup_seconds": (ends[-1] - ends[0]) / _TIMED_UPDATES * FineTune.steps}
 
-        return Trial({"fusion": FINETUNE, "shots": SHOTS, "timed_updates": few.steps}, run)
+        return Trial({"fusion": FINETUNE, "shots": SHOTS, "timed_updates": _TIMED_UPDATES}, run)
 
     def _learn(self, fusion: str, shots: int) -> Scorer:
-        supports = self.workload.shots(shots)
-        if fusion == AUTO:
-            return Readout(self._plain, self.workload.tokenizer)(supports)
-        scorer = Fusion(self.engine, METHODS[fusion], self._layout)(supports)
-        jax.block_until_ready([memory.pairs for memory in scorer.memories if memory])
+        model, name = self.engine.model, READOUT if fusion == AUTO else fusion
+        checkpoint = Checkpoint("bench", model, self.workload.tokenizer, Record(layout="paper"), "")
+        scorer = make_learner(name, checkpoint, engine=self.engine)(self.workload.shots(shots))
+        if isinstance(scorer, FusionScorer):  # whose shots are encoded in the background
+            jax.block_until_ready([memory.pairs for memory in scorer.memories if memory])
         return scorer
-
-    def _flops(self, arrangement: Arrangement, queries: Sequence[Example]) -> int:
-        return scoring_flops(self.engine.model.config, arrangement, queries)
-
-    @cached_property
-    def _layout(self) -> Layout:
-        return Layout.named("paper", self.workload.tokenizer)
-
-    @cached_property
-    def _plain(self) -> FusionScorer:
-        return Fusion(self.engine, ZERO_SHOT, self._layout)([])
 
 
 def relative_time(row: Figures, zero_shot: Figures, queries: int) -> float:
-    """The paper's measure: setting up and scoring so many queries, against zero-shot."""
+    """Returns the paper's measure: the time to set up and score `queries`, over zero-shot's."""
     seconds = row["setup_seconds"] + queries / row["queries_per_second"]
     return seconds * zero_shot["queries_per_second"] / queries
 
 
 def break_even(row: Figures, tuned: Figures) -> float | None:
-    """The queries after which fine-tuning has taken less time. None if it never has."""
+    """Returns the number of queries after which fine-tuning has taken less time, or None."""
     extra = 1 / row["queries_per_second"] - 1 / tuned["queries_per_second"]
     return max(0, tuned["setup_seconds"] - row["setup_seconds"]) / extra if extra > 0 else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.sharding import Mesh
 
 from fidicl_jax.bench.agreement import kernel_errors
 from fidicl_jax.bench.rounds import Figures, Trial, alternate
-from fidicl_jax.bench.scoring import Scoring, break_even, relative_time
+from fidicl_jax.bench.scoring import ScoringTrials, break_even, relative_time
 from fidicl_jax.bench.training import training_trial
 from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.errors import InputError, unknown, warn
@@ -18,8 +19,8 @@ from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.model import kernels, runtime
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.hardware import Hardware
 from fidicl_jax.model.runtime import Ceiling
-from fidicl_jax.model.t5 import T5
 from fidicl_jax.training.config import RunConfig
 
 FORMAT_VERSION = 1
@@ -30,6 +31,8 @@ _LATENCY_QUERIES = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
+    """The parts, methods and numbers of shots to time. Figures are medians over `rounds`."""
+
     parts: Sequence[str] = PARTS
     fusion: Sequence[str] = ()  # all of them
     shots: Sequence[int] = (2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -37,20 +40,18 @@ class Suite:
     rounds: int = 3
 
     def __post_init__(self) -> None:
-        for kind, names, known in (
-            ("part", self.parts, PARTS),
-            ("fusion method", self.fusion, (AUTO, *METHODS)),
-        ):
-            if strangers := [name for name in names if name not in known]:
-                raise unknown(kind, strangers[0], known)
+        if bad := set(self.parts) - set(PARTS):
+            raise unknown("part", min(bad), PARTS)
+        if bad := set(self.fusion) - {AUTO, *METHODS}:
+            raise unknown("fusion method", min(bad), (AUTO, *METHODS))
         if not all(1 <= count <= MAX_SHOTS for count in self.shots):
             raise InputError(f"--shots takes whole numbers from 1 to {MAX_SHOTS:,}")
 
-    def prediction(self, model: T5, workload: Workload, found: Figures) -> None:
+    def prediction(self, engine: Engine, workload: Workload, found: Figures) -> None:
         """Fills in `found` part by part, so that one that fails does not lose those before it."""
-        engine = Engine(model)
+        model = engine.model
         usual = 48 if jax.default_backend() == "cpu" else 2048 * engine.mesh.size
-        scoring = Scoring(engine, workload, self.queries or usual)
+        scoring = ScoringTrials(engine, workload, self.queries or usual)
         rows = self._run(self._speed_trials(scoring), model.dtype_name, engine.mesh)
         for row in rows:
             row["relative_time"] = relative_time(row, rows[0], len(workload.queries))
@@ -75,45 +76,43 @@ class Suite:
         run: RunConfig,
         model: T5Config,
         workload: Workload,
-        mesh: Mesh,
+        devices: Hardware,
         dtype: jnp.dtype,
     ) -> list[Figures]:
-        """One after another, since a device has room for one state."""
-        runs = [(run, kernels.name_chosen())]
+        """Times the step with each kernel in turn, since a device has room for only one state."""
+        mesh, runs = (
+            devices.for_training(model),
+            [(run, devices.attention or kernels.name_chosen())],
+        )
         names = kernels.available(jax.default_backend(), dtype)
         if KERNELS in self.parts and names[1:]:
             steady = replace(run, model=replace(run.model, dropout_rate=0))
             runs += [(steady, name) for name in names]
-        return [
-            self._run([training_trial(one, model, workload, mesh, dtype, name)], dtype.name, mesh)[
-                0
-            ]
-            for one, name in runs
-        ]
+        rows = []
+        for each, name in runs:
+            trial = training_trial(each, model, workload, mesh, dtype, name)
+            rows += self._run([trial], dtype.name, mesh)
+            del trial  # and its state with it
+        return rows
 
-    def _speed_trials(self, scoring: Scoring) -> list[Trial]:
+    def _speed_trials(self, scoring: ScoringTrials) -> list[Trial]:
         """Zero-shot comes first. Only FiD goes past the paper's shots, unless others are named."""
-        wanted = {(FID, SHOTS): None} if FINETUNE in self.parts else {}
+        wanted = []
         if SPEED in self.parts:
             names = [name for name in self.fusion or (*METHODS, AUTO) if name != ZERO_SHOT.name]
-            pairs = [(name, count) for name in names for count in self.shots]
-            wanted = (
-                dict.fromkeys(
-                    (name, count)
-                    for name, count in pairs
-                    if count <= SHOTS or self.fusion or name == FID
-                )
-                | wanted
-            )
+            pairs = product(names, self.shots)
+            wanted = [(name, n) for name, n in pairs if n <= SHOTS or self.fusion or name == FID]
+        if FINETUNE in self.parts:
+            wanted.append((FID, SHOTS))
         trials = [scoring.speed(ZERO_SHOT.name, 0)] if wanted or SPEED in self.parts else []
-        for name, count in wanted:
+        for name, count in dict.fromkeys(wanted):
             try:
                 trials.append(scoring.speed(name, count))
             except InputError as error:
                 warn(f"leaving out {count} shots: {error}")
         return trials
 
-    def _kernels(self, scoring: Scoring) -> list[Figures]:
+    def _kernels(self, scoring: ScoringTrials) -> list[Figures]:
         model, mesh = scoring.engine.model, scoring.engine.mesh
         names = kernels.available(jax.default_backend(), model.dtype)
         if not names[1:]:

@@ -47,10 +47,8 @@ class Workload:
         rng = np.random.default_rng(0)
 
         def example(size: float, number: int) -> Example:
-            gold = number % len(_CHOICES)
-            return Example(
-                rng.integers(*_IDS, round(size), np.int32), _CHOICES[gold], _CHOICES, gold
-            )
+            ids, gold = rng.integers(*_IDS, round(size), np.int32), number % len(_CHOICES)
+            return Example(ids, _CHOICES[gold], _CHOICES, gold)
 
         places = rng.permutation(np.linspace(0, len(_QUERY_TOKENS) - 1, _QUERIES))
         sizes = np.interp(places, range(len(_QUERY_TOKENS)), _QUERY_TOKENS)
@@ -70,11 +68,11 @@ class Workload:
         return cls(f"{data.task.dataset}, {template}", store.tokenizer, supports, queries)
 
     def shots(self, count: int) -> list[Example]:
-        """They repeat if need be. The engine does not notice that, so it saves no time."""
+        """Returns `count` shots, repeated if need be. The engine saves no time on a repeat."""
         return list(islice(cycle(self.supports), count))
 
     def sample(self, count: int) -> list[Example]:
-        """Queries whose lengths are spread like those of all, in their order."""
+        """Returns `count` queries, in order, whose lengths are spread like those of all."""
         by_length = np.argsort([len(query.input) for query in self.queries], kind="stable")
         rounds, rest = divmod(count, len(by_length))
         places = ((np.arange(rest) + 0.5) * len(by_length) / max(rest, 1)).astype(int)

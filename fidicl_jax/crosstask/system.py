@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.data.store import Store
 from fidicl_jax.training.config import RunConfig
+from fidicl_jax.training.job import Validator
 from fidicl_jax.training.recipe import Recipe
-from fidicl_jax.training.run import Validator
 
 
 class Prepared(NamedTuple):

@@ -72,7 +72,7 @@ def test_rte_packs_tightly():
 def test_trials_alternate_and_the_first_round_is_not_counted():
     rates = iter([1000, 1000, 2, 10, 8, 30, 4, 20])
     trials = [Trial({"name": name}, lambda: {"flops_per_second": next(rates)}) for name in "ab"]
-    rows = alternate(trials, 3, lambda: runtime.Ceiling(40, 20), lambda items, total: items)
+    rows = alternate(trials, 3, lambda: runtime.Ceiling(40, 20))
     assert [(row["name"], row["share_of_ceiling"]) for row in rows] == [("a", 0.1), ("b", 0.5)]
 
 

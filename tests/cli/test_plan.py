@@ -1,10 +1,14 @@
 import json
+import os
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from fidicl_jax import InputError
+from fidicl_jax.api.plan import plan_run
 from fidicl_jax.cli.main import main
+from fidicl_jax.config.experiment import load_config
 from fidicl_jax.fusion.batch import Shape
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
@@ -100,6 +104,13 @@ def test_xxl_does_not_fit_one_gpu(capsys):
 def test_a_wrong_accelerator_is_named(capsys, flags, message):
     assert main(["plan", "--gin_file", "runs/smoke.gin", *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_library_call_leaves_the_process_alone():
+    environment, settings = dict(os.environ), dict(jax.config.values)
+    with pytest.raises(InputError, match="a process of its own"):
+        plan_run(load_config("runs/paper/fid_xl.gin"), accelerators.find("h100-64"))
+    assert (dict(os.environ), dict(jax.config.values)) == (environment, settings)
 
 
 def test_slices_have_their_published_shapes():

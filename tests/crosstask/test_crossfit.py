@@ -13,7 +13,7 @@ from fidicl_jax.crosstask.crossfit.upstream import CrossFit
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import samples
-from fidicl_jax.evaluation.gains import Comparison
+from fidicl_jax.results.gains import Comparison
 from tests import stores
 
 TWO = ['Partition.train=["same", "opposite"]', 'Partition.test=["new"]']

@@ -13,7 +13,7 @@ from fidicl_jax.crosstask.crossfit.upstream import CrossFit, Upstream
 from fidicl_jax.crosstask.experts import routing, vectors
 from fidicl_jax.crosstask.experts.recipe import ExpertTraining
 from fidicl_jax.crosstask.experts.settings import Experts
-from fidicl_jax.crosstask.experts.trained import Trained
+from fidicl_jax.crosstask.experts.trained import TrainedExperts
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.model import sharding
 from fidicl_jax.model.record import Record
@@ -63,7 +63,7 @@ def test_identical_experts_are_the_dense_model(checkpoint, store):
 
     params, system = recipe.to_export(trainer.skeleton.config, params, recipe.system(trainer), 0)
     own = {name: np.asarray(value) for name, value in own_of(params).items()}
-    trained = Trained(replace(checkpoint, record=Record(system=system), method_params=own))
+    trained = TrainedExperts(replace(checkpoint, record=Record(system=system), method_params=own))
     mixed, chosen = (trained.model(np.array([row] * 5)) for row in ([0.2, 0.5, 0.3], [0, 0, 1.0]))
     assert_close(score(replace(checkpoint, model=mixed), "fid"), score(checkpoint, "fid"))
     # A hard route leaves a plain T5, with nothing of the other experts.
@@ -99,7 +99,7 @@ def test_like_tasks_get_like_vectors(checkpoint, store, kind):
     skeleton, experts = Skeleton(config), Experts(vectors=kind, fisher_steps=2, vector_examples=8)
     model = skeleton.model(skeleton.random(0, sharding.make_mesh(jax.devices()[:1])))
     stores.add_task(store, "unlike", {"train": stores.examples(40)})
-    describe = vectors.Describer(model, store, experts)
+    describe = vectors.TaskEmbedder(model, store, experts)
     same, unlike, twin = (
         describe(*store.select(name).tasks) for name in ("same", "unlike", "twin")
     )

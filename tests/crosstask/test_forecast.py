@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fidicl_jax.cli.main import main
 from fidicl_jax.crosstask.forecast import validation
+from fidicl_jax.crosstask.forecast.job import Forecast
 from fidicl_jax.data import paper
 
 TABLE_7 = ["--target", "accuracy", "--keep", "table=7", "--drop", "task=avg_*"]
@@ -75,6 +76,14 @@ def test_every_baseline_learns_something(forecast):
     found = forecast(paper.RESULTS, *TABLE_7, "--predictors", names, "--folds", 3)["predictors"]
     assert list(found) == names.split(",")
     assert all(one["r2"] > 0 for one in found.values())
+
+
+def test_the_library_call_gives_the_commands_figures_and_prints_nothing(forecast, capsys):
+    filters = {"target": "accuracy", "keep": ["table=7"], "drop": ["task=avg_*"]}
+    found = Forecast(records=paper.RESULTS, predictors=["offsets"], folds=2, **filters).run()
+    assert capsys.readouterr() == ("", "")
+    printed = forecast(paper.RESULTS, *TABLE_7, "--predictors", "offsets", "--folds", 2)
+    assert printed == {"format_version": 1, **found}
 
 
 @given(st.lists(st.integers(0, 40), min_size=30, max_size=90).filter(lambda x: len({*x}) >= 10))

@@ -5,8 +5,11 @@ from random import Random
 import numpy as np
 import pytest
 
-from fidicl_jax.crosstask.heads.batch import Builder
+from fidicl_jax import InputError
+from fidicl_jax.crosstask.heads.batch import HeadBatcher
+from fidicl_jax.crosstask.heads.classify import classify_file
 from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
+from fidicl_jax.crosstask.heads.trained import TrainedHeads
 from fidicl_jax.data import entailment
 from fidicl_jax.data.examples import Example
 from tests import stores
@@ -87,7 +90,7 @@ def test_a_tagger_reads_each_words_first_token(checkpoint):
     tokenizer = checkpoint.tokenizer
     words = [tokenizer.encode(word) for word in ("hippopotamus", "🙂", "a", "dog")]
     example = Example(np.concatenate(words), tuple(tokenizer.encode("1 0 0 1")))
-    build = Builder(HeadTable([Head("t", "tags", "xy")]), tokenizer, 64, 1)
+    build = HeadBatcher(HeadTable([Head("t", "tags", "xy")]), tokenizer, 64, 1)
     batch, _, decisions = build("t", [example, example], np.array([True, False]))
     read = [batch.rows.ids.ravel()[batch.token[one.candidates.start]] for one in decisions]
     assert read == [word[0] for word in words] * 2
@@ -122,6 +125,38 @@ def test_a_head_loads_by_name(fidicl, export, tmp_path, flags, row, expected):
     assert fidicl("heads", "--model", export, *flags.split(), *files) == 0
     rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [one["prediction"] for one in rows] == [expected, None]
+
+
+def test_an_interrupted_file_resumes(export, tmp_path, monkeypatch):
+    queries, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    words = ["rice", "dog"] * 20
+    queries.write_text("text\n" + "".join(f"{word} 101\n" for word in words))
+    decide, seen = TrainedHeads.decide, []
+
+    def interrupted_once(*arguments):
+        for decisions in decide(*arguments):
+            seen.append(decisions)
+            if len(seen) == 25:
+                raise KeyboardInterrupt
+            yield decisions
+
+    monkeypatch.setattr(TrainedHeads, "decide", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        classify_file(str(export), queries, output, task="sort")
+    assert not output.exists()
+    classify_file(str(export), queries, output, task="sort")
+    assert len(seen) == len(words) + 1
+    rows = map(json.loads, output.read_text().splitlines())
+    assert [row["prediction"] for row in rows] == ["food", "animal"] * 20
+    with pytest.raises(InputError, match="named twice"):
+        classify_file(str(export), queries, queries, task="sort")
+
+
+def test_without_an_output_the_rows_are_printed(fidicl, export, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"text": "soup dog rice cat"}\n{"text": ""}\n')
+    flags = "--model", export, "--task", "tag", "--queries", tmp_path / "in.jsonl"
+    assert fidicl("heads", *flags) == 0
+    assert capsys.readouterr().out.split()[4:] == ["food", "animal"] * 2
 
 
 def test_refusals(fidicl, export, tmp_path, capsys):

@@ -18,17 +18,16 @@ from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.learner import Fusion
-from fidicl_jax.io.checked import (
-    Checked,
-    Count,
-)
+from fidicl_jax.io.checked import Checked, Count
+from fidicl_jax.learners.finetuning import FineTuner
+from fidicl_jax.learners.tuning import FineTune
 from fidicl_jax.training.config import Optimizer
-from fidicl_jax.training.finetuning import FineTuner
-from fidicl_jax.training.tuning import FineTune
 
 
 @dataclass(frozen=True, kw_only=True)
 class Downstream(Checked):
+    """The grid of fine-tunings on each held-out sample, and how answers are generated."""
+
     rates: Sequence[float] = (1e-5, 2e-5, 5e-5)
     batches: Sequence[int] = (2, 4, 8)
     steps: int = 1000
@@ -68,8 +67,8 @@ class _Tuning(FineTune):
         return Optimizer(learning_rate=self.learning_rate, warmup=self.warmup, clip_norm=0.1)
 
 
-class Trial:
-    """One sample of one task."""
+class HeldOutSample:
+    """One few-shot sample of a held-out task: its train and dev rows, and the task's test rows."""
 
     def __init__(self, store: Store, member: Member, seed: int, settings: Downstream) -> None:
         file, self._settings = store.open(member.task, member.task.few_shot_split), settings
@@ -84,7 +83,7 @@ class Trial:
         return {"test": self._score(fusion(self.train), self.test)}
 
     def fine_tuned(self, tuner: FineTuner) -> dict[str, Any]:
-        """The test rows meet only the checkpoint that is best on dev; the earliest, on a tie."""
+        """Searches the grid, and tests only the checkpoint that is best on dev, or the earliest."""
         best: dict[str, Any] = {"dev": -math.inf}
         for tuning in self._settings.grid:
             tuner.settings = tuning
@@ -93,10 +92,6 @@ class Trial:
                     continue
                 if (dev := self._score(tuner.scorer(params), self.dev)) > best["dev"]:
                     kept = jax.tree.map(jnp.copy, params)
-                    best = {
-                        "rate": tuning.learning_rate,
-                        "batch": tuning.batch,
-                        "step": step,
-                        "dev": dev,
-                    }
+                    best = {"rate": tuning.learning_rate, "batch": tuning.batch}
+                    best |= {"step": step, "dev": dev}
         return best | {"test": self._score(tuner.scorer(kept), self.test)}

@@ -15,7 +15,7 @@ from fidicl_jax.training.params import Params
 
 @dataclass(frozen=True)
 class MetaLearner:
-    """Its inner loop is `steps` of plain gradient descent, through the batches in turn."""
+    """MAML, first-order MAML and Reptile. The inner loop is `steps` of SGD over the batches."""
 
     loss: Loss
     rate: float
@@ -24,9 +24,9 @@ class MetaLearner:
     def maml(
         self, trainable: Params, frozen: Params, batches: Sequence[Any], key: Array, step: Array
     ) -> tuple[Params, Metrics]:
-        def outer(own: Params) -> Array:
-            moved, _ = self._descent(own, frozen, batches[:-1], key, step)
-            return self.loss(frozen | optax.tree.sub(own, moved), batches[-1], key, step)
+        def outer(params: Params) -> Array:
+            delta, _ = self._inner_loop(params, frozen, batches[:-1], key, step)
+            return self.loss(frozen | optax.tree.sub(params, delta), batches[-1], key, step)
 
         value, grads = jax.value_and_grad(outer)(trainable)
         return grads, {"loss": value}
@@ -34,27 +34,30 @@ class MetaLearner:
     def first_order(
         self, trainable: Params, frozen: Params, batches: Sequence[Any], key: Array, step: Array
     ) -> tuple[Params, Metrics]:
-        moved, _ = self._descent(trainable, frozen, batches[:-1], key, step)
-        return from_loss(self.loss)(
-            optax.tree.sub(trainable, moved), frozen, batches[-1], key, step
-        )
+        delta, _ = self._inner_loop(trainable, frozen, batches[:-1], key, step)
+        adapted = optax.tree.sub(trainable, delta)
+        return from_loss(self.loss)(adapted, frozen, batches[-1], key, step)
 
     def reptile(
         self, trainable: Params, frozen: Params, batches: Sequence[Any], key: Array, step: Array
     ) -> tuple[Params, Metrics]:
-        return self._descent(trainable, frozen, batches, key, step)
+        return self._inner_loop(trainable, frozen, batches, key, step)
 
-    def _descent(
-        self, own: Params, frozen: Params, batches: Sequence[Any], key: Array, step: Array
+    def _inner_loop(
+        self, params: Params, frozen: Params, batches: Sequence[Any], key: Array, step: Array
     ) -> tuple[Params, Metrics]:
-        """The weights before, less those after. Subtracting them would round it away."""
+        """Runs the inner SGD loop, and returns the weights before it minus the weights after.
+
+        That difference is accumulated directly, since subtracting the two would round it away.
+        """
         stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
 
-        def descend(moved: Params, turn: Array) -> tuple[Params, Metrics]:
+        def descend(delta: Params, turn: Array) -> tuple[Params, Metrics]:
             batch = jax.tree.map(lambda part: part[turn % len(batches)], stacked)
-            here, dropout = optax.tree.sub(own, moved), jax.random.fold_in(key, turn)
-            grads, metrics = from_loss(self.loss)(here, frozen, batch, dropout, step)
-            return optax.tree.add_scale(moved, self.rate, grads), metrics
+            adapted, dropout = optax.tree.sub(params, delta), jax.random.fold_in(key, turn)
+            grads, metrics = from_loss(self.loss)(adapted, frozen, batch, dropout, step)
+            return optax.tree.add_scale(delta, self.rate, grads), metrics
 
-        moved, metrics = jax.lax.scan(descend, optax.tree.zeros_like(own), jnp.arange(self.steps))
-        return moved, jax.tree.map(lambda values: values[-1], metrics)
+        start = optax.tree.zeros_like(params)
+        delta, metrics = jax.lax.scan(descend, start, jnp.arange(self.steps))
+        return delta, jax.tree.map(lambda values: values[-1], metrics)

@@ -48,9 +48,9 @@ def _matthews(answers: Texts, golds: Texts) -> float:
 
 
 def _pearson(answers: Texts, golds: Texts) -> float:
-    """Of each text's first number, or 0 if it has none. Constant answers score 0."""
+    """Correlates each text's first number, which is 0 if it has none. Constant answers score 0."""
     found = ([re.search(r"-?\d+(\.\d+)?", text) for text in texts] for texts in (answers, golds))
-    numbers = [[float(one[0]) if one else 0.0 for one in side] for side in found]
+    numbers = [[float(match[0]) if match else 0.0 for match in side] for side in found]
     return np.nan_to_num(np.corrcoef(np.array(numbers[0]), np.array(numbers[1])).item(1))
 
 

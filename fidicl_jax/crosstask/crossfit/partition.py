@@ -18,26 +18,25 @@ from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import SEEDS, classes_of, samples
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.io.checked import (
-    Checked,
-    within,
-)
+from fidicl_jax.io.checked import Checked, within
 
 PARTS = ("train", "dev", "test")
 _SPARE_ROWS = 1000
 
 
-class Published(NamedTuple):
+class CrossFitTask(NamedTuple):
     metric: str
     task: str | None  # the registered one
 
 
 _FACTS = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
-TASKS = {name: Published(*facts) for name, facts in _FACTS["tasks"].items()}
+TASKS = {name: CrossFitTask(*facts) for name, facts in _FACTS["tasks"].items()}
 PARTITIONS: dict[str, dict[str, list[str]]] = _FACTS["partitions"]
 
 
 class Member(NamedTuple):
+    """A task of a partition, as it is stored, with its metric."""
+
     name: str  # CrossFit's, if it was given by that
     task: StoredTask
     metric: str
@@ -45,21 +44,20 @@ class Member(NamedTuple):
     def test_rows(
         self, store: Store, limit: int | None, seeds: Sequence[int] = SEEDS
     ) -> list[Example]:
-        """With no validation split, training rows that are in none of these seeds' samples."""
-        own = "validation" in self.task.splits
-        file = store.open(self.task, "validation" if own else self.task.few_shot_split)
+        """Returns validation rows or, failing those, training rows outside the seeds' samples."""
+        has_split = "validation" in self.task.splits
+        file = store.open(self.task, "validation" if has_split else self.task.few_shot_split)
         order = np.random.default_rng(0).permutation(len(file)).tolist()
-        if not own:
+        if not has_split:
             drawn = samples(self.name, file, store.tokenizer, seeds)
             taken = {row for sample in drawn for row in sample.pooled}
             if not (order := [row for row in order if row not in taken][:_SPARE_ROWS]):
-                raise InputError(
-                    f"{self.name} has no validation split, and no training row to spare"
-                )
+                raise InputError(f"{self.name} has no validation split, and no train row to spare")
         return [file[row] for row in sorted(order[:limit])]
 
 
 def registered(name: str) -> str | None:
+    """Maps one of CrossFit's names to our task, or to None. Any other name is already ours."""
     return TASKS[name].task if name in TASKS else name
 
 
@@ -72,7 +70,7 @@ def default_metric(store: Store, task: StoredTask) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Partition(Checked):
-    """A published one by `name`, or lists of tasks, or a random one of the tasks in `pool`."""
+    """A split of tasks: a published one by `name`, three lists, or a random split of `pool`."""
 
     name: str | None = None
     train: Sequence[str] = ()
@@ -89,8 +87,8 @@ class Partition(Checked):
             raise unknown("partition", self.name, PARTITIONS)
         if len(self.shares) != len(PARTS) or min(self.shares) < 0 or not sum(self.shares):
             raise InputError("Partition.shares is three numbers, such as [6, 1, 1]")
-        if strangers := set(self.metrics.values()) - set(METRICS):
-            raise unknown("metric", min(strangers), METRICS)
+        if bad := set(self.metrics.values()) - set(METRICS):
+            raise unknown("metric", min(bad), METRICS)
         _check_apart({part: getattr(self, part) for part in PARTS}, "the task")
 
     def check_named(self) -> None:
@@ -101,7 +99,7 @@ class Partition(Checked):
             )
 
     def names(self, part: str) -> Sequence[str]:
-        """Those that the part may draw on. Where there are no test tasks, dev is held out."""
+        """Returns the tasks that `part` may draw on. With no test tasks, dev stands in for test."""
         self.check_named()
         if part not in PARTS:
             raise unknown("part of a partition", part, PARTS)
@@ -111,14 +109,19 @@ class Partition(Checked):
         return self.pool or lists[part] or (lists["dev"] if part == "test" else ())
 
     def missing(self, part: str) -> list[str]:
+        """Returns the part's tasks that have no registered counterpart."""
         return [name for name in self.names(part) if not registered(name)]
 
     def absent(self, store: Store, part: str) -> list[str]:
+        """Returns the part's tasks whose data was absent when the store was built."""
         sources = filter(None, map(registered, self.names(part)))
         return [name for source in sources for name in store.select(source).absent]
 
     def to_build(self, parts: Sequence[str]) -> list[str]:
-        """All of a user's, since only built tasks show whether two parts share a data set."""
+        """Returns the registered tasks that the store needs for `parts`.
+
+        A user's partition needs all its parts, as only built tasks show if two share a data set.
+        """
         names = (name for part in (parts if self.name else PARTS) for name in self.names(part))
         return list(dict.fromkeys(filter(None, map(registered, names))))
 
@@ -131,8 +134,8 @@ class Partition(Checked):
             dealt = np.split(np.random.default_rng(self.seed).permutation(sets), edges[:-1])
             named = [pair for pair in named if pair[1].dataset in dealt[PARTS.index(part)]]
         elif not self.name:
-            given = [one for one in PARTS if getattr(self, one)]
-            sets_of = {one: [task.dataset for _, task in self._stored(store, one)] for one in given}
+            given = [each for each in PARTS if getattr(self, each)]
+            sets_of = {p: [task.dataset for _, task in self._stored(store, p)] for p in given}
             _check_apart(sets_of, "the data set")
         if not named:
             raise InputError(f"the partition has no {part} task that is registered and has data")
@@ -153,6 +156,6 @@ class Partition(Checked):
 
 
 def _check_apart(parts: Mapping[str, Sequence[str]], what: str) -> None:
-    for (one, names), (other, others) in combinations(parts.items(), 2):
+    for (first, names), (other, others) in combinations(parts.items(), 2):
         if shared := set(names) & set(others):
-            raise InputError(f"{what} {min(shared)} is in both Partition.{one} and .{other}")
+            raise InputError(f"{what} {min(shared)} is in both Partition.{first} and .{other}")

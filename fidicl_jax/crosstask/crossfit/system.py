@@ -8,9 +8,9 @@ from fidicl_jax.crosstask.crossfit.upstream import CrossFit, Upstream
 from fidicl_jax.crosstask.system import Prepared, make_sampler
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import warn
-from fidicl_jax.evaluation.summary import listed
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.layout import Layout
+from fidicl_jax.results.summary import listed
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.origin import Origin
 

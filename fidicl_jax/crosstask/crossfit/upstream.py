@@ -24,6 +24,8 @@ METHODS = MULTI_TASK, MAML, FIRST_ORDER, REPTILE = "multi-task", "maml", "fo-mam
 
 @dataclass(frozen=True, kw_only=True)
 class CrossFit(Checked):
+    """How the model learns upstream, from few-shot samples of the partition's training tasks."""
+
     method: str = MULTI_TASK
     seeds: Sequence[int] = SEEDS  # each gives one few-shot sample of every task
     inner_rate: NonNegative = 3e-5
@@ -42,14 +44,14 @@ class CrossFit(Checked):
         return FewShot(self.seeds, self.method in (MULTI_TASK, REPTILE), self.method == MULTI_TASK)
 
     def shots(self, queries: int) -> int:
-        """The rows that an episode needs extra_param_shapess its last batch."""
+        """Returns the number of rows that an episode needs besides its last batch."""
         return queries * {MULTI_TASK: 0, REPTILE: self.inner_steps - 1}.get(self.method, 1)
 
 
 def summed(update: Update) -> Update:
-    """CrossFit's loss is a sum over the tokens."""
-    batches = [one._replace(weights=(one.weights > 0).astype(np.float32)) for one in update.batches]
-    return update._replace(batches=batches, weight=sum(one.nodes for one in update.episodes))
+    """Reweights an update so that its loss is a sum over the tokens, as CrossFit's is."""
+    batches = [b._replace(weights=(b.weights > 0).astype(np.float32)) for b in update.batches]
+    return update._replace(batches=batches, weight=sum(e.nodes for e in update.episodes))
 
 
 class Upstream(Recipe):
@@ -62,23 +64,19 @@ class Upstream(Recipe):
         return settings_of(self.crossfit)
 
     def objective(self, setup: StepSetup) -> Objective:
-        own = self.crossfit
-        if own.method == MAML and setup.kernel:
+        crossfit = self.crossfit
+        if crossfit.method == MAML and setup.kernel:
             raise InputError("MAML needs second derivatives, which only plain attention has")
-        loss = setup.cross_entropy(own.label_smoothing)
-        meta = MetaLearner(loss, own.inner_rate, own.inner_steps)
-        kinds: dict[str, Objective] = {
-            MAML: meta.maml,
-            FIRST_ORDER: meta.first_order,
-            REPTILE: meta.reptile,
-        }
-        return kinds.get(own.method, from_loss(loss))
+        loss = setup.cross_entropy(crossfit.label_smoothing)
+        meta = MetaLearner(loss, crossfit.inner_rate, crossfit.inner_steps)
+        kinds = {MAML: meta.maml, FIRST_ORDER: meta.first_order, REPTILE: meta.reptile}
+        return kinds.get(crossfit.method, from_loss(loss))
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         if self.crossfit.method == MULTI_TASK:
             return super().shapes(setup, sample)
-        batcher, episodes = setup.batcher, [_steps(one) for update in sample for one in update]
-        alike = ([part for one in steps for part in batcher.parts([one])] for steps in episodes)
+        batcher, episodes = setup.batcher, [_steps(e) for update in sample for e in update]
+        alike = ([part for step in steps for part in batcher.parts([step])] for steps in episodes)
         batcher.fit(alike, setup.max_shapes)
         return [(build_batch([], shape),) * len(episodes[0]) for shape in batcher.shapes]
 
@@ -87,7 +85,7 @@ class Upstream(Recipe):
             return summed(setup.batcher(episodes))
         parts = [summed(setup.batcher.alike(_steps(episode))) for episode in episodes]
         return Update(
-            [one for part in parts for one in part.episodes],
+            [episode for part in parts for episode in part.episodes],
             [tuple(part.batches) for part in parts],
             sum(part.episodes[-1].nodes for part in parts),
             Work.total(part.needed for part in parts),
@@ -95,6 +93,6 @@ class Upstream(Recipe):
 
 
 def _steps(episode: Episode) -> list[Episode]:
-    """Its rows as the batches of a meta-learner's steps."""
+    """Splits an episode's rows into the batches of a meta-learner's steps."""
     rows, size = [*episode.supports, *episode.queries], len(episode.queries)
     return [Episode(episode.task, [], rows[at : at + size]) for at in range(0, len(rows), size)]

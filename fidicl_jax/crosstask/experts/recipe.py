@@ -13,7 +13,7 @@ from jaxtyping import Int
 from fidicl_jax.crosstask.crossfit.upstream import MULTI_TASK, CrossFit, summed
 from fidicl_jax.crosstask.experts import routing, vectors
 from fidicl_jax.crosstask.experts.settings import RANDOM, Experts
-from fidicl_jax.crosstask.experts.trained import NAME, OTHERS, Mixture
+from fidicl_jax.crosstask.experts.trained import NAME, OTHERS, TaskRouter
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError
@@ -34,7 +34,7 @@ from fidicl_jax.training.recipe import Recipe, System
 from fidicl_jax.training.setup import StepSetup
 
 
-class Routed(NamedTuple):
+class RoutedBatch(NamedTuple):
     batch: Batch
     token_task: Int[AnyArray, "rows length"]
     node_task: Int[AnyArray, " nodes"]
@@ -58,16 +58,15 @@ class ExpertTraining(Recipe):
         return {"Experts.routes_from": self._experts.routes_from}
 
     def skeleton(self, config: T5Config, method: Method) -> Skeleton:
-        own, shapes = self._experts, {}
-        if own.is_learnt:
-            width = own.width if own.vectors == RANDOM else min(own.width, len(self._tasks))
-            if own.vectors != RANDOM:
-                features = vectors.feature_count(own, config)
-                width = min(width, features)
+        experts, width, shapes = self._experts, self._experts.width, {}
+        if experts.is_learnt:
+            if experts.vectors != RANDOM:
+                features = vectors.feature_count(experts, config)
+                width = min(width, len(self._tasks), features)
                 shapes = {"projection/mean": (features,), "projection/basis": (features, width)}
-            shapes |= routing.router_shapes(own, width, len(routing.layer_names(config)))
+            shapes |= routing.router_shapes(experts, width, len(routing.layer_names(config)))
             shapes["vectors"] = len(self._tasks), width
-        return Skeleton(config, method, own.count, shapes)
+        return Skeleton(config, method, experts.count, shapes)
 
     def effective_shape(self, config: T5Config) -> T5Config:
         encoder, decoder = (self.copies * n for n in (config.encoder_layers, config.decoder_layers))
@@ -75,9 +74,7 @@ class ExpertTraining(Recipe):
 
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
         rates = {"router": self._experts.router_rate, "vectors": self._experts.vector_rate}
-        return {
-            OWN + name: rates.get(name.partition("/")[0], 0) for name in skeleton.extra_param_shapes
-        }
+        return {OWN + n: rates.get(n.partition("/")[0], 0) for n in skeleton.extra_param_shapes}
 
     def init_params(self, setup: StepSetup, params: Params) -> Params:
         experts, axes = self._experts, setup.skeleton.axes
@@ -86,31 +83,29 @@ class ExpertTraining(Recipe):
         def copied(layers: Params, key: Array) -> Params:
             stacks = {n: jnp.repeat(x[:, None], experts.count, 1) for n, x in layers.items()}
             keys = dict(zip(stacks, jax.random.split(key, len(stacks)), strict=True))
-            return {
-                n: x + experts.noise * jax.random.normal(keys[n], x.shape)
-                for n, x in stacks.items()
-            }
+            noise = {n: jax.random.normal(keys[n], x.shape) for n, x in stacks.items()}
+            return {n: x + experts.noise * noise[n] for n, x in stacks.items()}
 
-        own = self._earlier(setup.skeleton) if experts.routes_from else self._new(setup, params)
+        router = self._load(setup.skeleton) if experts.routes_from else self._new(setup, params)
         where = {name: sharding.along(setup.mesh, *axes[name]) for name in layers}
-        layers = jax.jit(copied, out_shardings=where)(
-            layers, jax.random.key(setup.run.training.seed)
-        )
-        return params | layers | setup.replicated({n: x.astype(np.float32) for n, x in own.items()})
+        key = jax.random.key(setup.run.training.seed)
+        layers = jax.jit(copied, out_shardings=where)(layers, key)
+        router = {name: value.astype(np.float32) for name, value in router.items()}
+        return params | layers | setup.replicated(router)
 
     def objective(self, setup: StepSetup) -> Objective:
         experts, skeleton = self._experts, setup.skeleton
         depth, layers = skeleton.config.encoder_layers, len(routing.layer_names(skeleton.config))
 
-        def loss(params: Params, routed: Routed, key: Array, step: Array) -> Array:
-            batch, own, (key, noise) = routed.batch, own_of(params), jax.random.split(key)
+        def loss(params: Params, routed: RoutedBatch, key: Array, step: Array) -> Array:
+            batch, router, (key, noise) = routed.batch, own_of(params), jax.random.split(key)
             if experts.is_learnt:
-                logits = routing.router_logits(own, own["vectors"], experts.count)
+                logits = routing.router_logits(router, router["vectors"], experts.count)
             else:
                 logits = jnp.asarray(routing.fixed_logits(experts, self._names, layers))
 
             def shares(task: Array, example: Array) -> Array:
-                # By the example's number, so that its tokens go one way, however packed.
+                # Seeded by the example, so that all its tokens take one route, however packed.
                 gumbel = jax.random.gumbel(jax.random.fold_in(noise, example), logits.shape[1:])
                 return routing.in_training(experts, logits[task], gumbel, step)
 
@@ -131,20 +126,20 @@ class ExpertTraining(Recipe):
         return from_loss(loss)
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
-        return [Routed(b, b.token_group, b.targets) for b in super().shapes(setup, sample)]
+        return [RoutedBatch(b, b.token_group, b.targets) for b in super().shapes(setup, sample)]
 
     def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         update = summed(setup.batcher(episodes))
-        firsts = [one.first for one in update.episodes]
+        firsts = [episode.first for episode in update.episodes]
         tasks = np.array([self._names.index(episode.task) for episode in episodes], np.int32)
 
         def task_of(groups: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
             return tasks[np.searchsorted(firsts, groups, "right") - 1]
 
-        routed = [
-            Routed(b, task_of(b.token_group), task_of(b.node_groups[:, 1])) for b in update.batches
-        ]
-        return update._replace(batches=routed)
+        def routed(batch: Batch) -> RoutedBatch:
+            return RoutedBatch(batch, task_of(batch.token_group), task_of(batch.node_groups[:, 1]))
+
+        return update._replace(batches=list(map(routed, update.batches)))
 
     def system(self, setup: StepSetup) -> System:
         pretrained = setup.run.model.pretrained
@@ -165,48 +160,42 @@ class ExpertTraining(Recipe):
         assert system
         axes = Skeleton(config, experts=system["settings"]["count"]).axes
         stacked = {name: x for name, x in params.items() if "expert" in axes.get(name, ())}
-        own = {name: sharding.download(value) for name, value in own_of(params).items()}
+        router = {name: sharding.download(value) for name, value in own_of(params).items()}
         system = system | {"step": step}
-        mixture = Mixture(system, own)
-        system["routes"] = {
-            task: np.round(mixture.shares(task), 3).tolist() for task in system["tasks"]
-        }
+        shares = TaskRouter(system, router).shares
+        system["routes"] = {task: shares(task).round(3).tolist() for task in system["tasks"]}
         others = as_own({OTHERS + name: x[:, 1:] for name, x in stacked.items()})
         return params | {name: x[:, 0] for name, x in stacked.items()} | others, system
 
     def _new(self, setup: StepSetup, params: Params) -> dict[str, np.ndarray]:
-        shapes, rng = (
-            setup.skeleton.extra_param_shapes,
-            np.random.default_rng(setup.run.training.seed),
-        )
-        own = {
-            name: rng.normal(0, shape[1] ** -0.5, shape)
-            if name.endswith("weight")
-            else np.zeros(shape)
-            for name, shape in shapes.items()
-        }
+        """Returns a random router, and the tasks' first vectors."""
+        shapes = setup.skeleton.extra_param_shapes
+        rng, router = np.random.default_rng(setup.run.training.seed), {}
+        for name, shape in shapes.items():
+            is_weight = name.endswith("weight")
+            router[name] = rng.normal(0, shape[1] ** -0.5, shape) if is_weight else np.zeros(shape)
         if "projection/mean" in shapes:
             model = Skeleton(setup.skeleton.config).model(params)
-            features = np.stack(
-                [*map(vectors.Describer(model, self._store, self._experts), self._tasks)]
-            )
-            own |= vectors.projection(features, shapes["vectors"][1])
-            own["vectors"] = vectors.projected(features, own)
+            embed = vectors.TaskEmbedder(model, self._store, self._experts)
+            features = np.stack([embed(task) for task in self._tasks])
+            router |= vectors.projection(features, shapes["vectors"][1])
+            router["vectors"] = vectors.projected(features, router)
         elif shapes:
-            own["vectors"] = rng.standard_normal(shapes["vectors"])
-        return own
+            router["vectors"] = rng.standard_normal(shapes["vectors"])
+        return router
 
-    def _earlier(self, skeleton: Skeleton) -> dict[str, np.ndarray]:
+    def _load(self, skeleton: Skeleton) -> dict[str, np.ndarray]:
+        """Returns the router and the vectors of the export `Experts.routes_from`."""
         files = locate(str(self._experts.routes_from))
         system = Record.from_files(files).system or {}
         if system.get("name") != NAME:
             raise InputError(f"{files.name} is not the export of a mixture of experts")
         if system["tasks"] != self._names:
             raise InputError(f"{files.name} learnt the routes of other tasks than this run's")
-        own = {n: x for n, x in read_params(files).items() if not n.startswith(OTHERS)}
-        if {name: value.shape for name, value in own.items()} != skeleton.extra_param_shapes:
+        router = {n: x for n, x in read_params(files).items() if not n.startswith(OTHERS)}
+        if {name: value.shape for name, value in router.items()} != skeleton.extra_param_shapes:
             raise InputError(
                 f"the router of {files.name} has another shape; keep its Experts.count, .router, "
                 ".hidden, .vectors and .width"
             )
-        return own
+        return router

@@ -15,7 +15,7 @@ from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.fusion.core import AnyArray
 from fidicl_jax.model.config import T5Config
 
-Logits = Float[AnyArray, "*tasks layers experts"]
+RouterLogits = Float[AnyArray, "*tasks layers experts"]
 _DISABLED = 1e10
 
 
@@ -25,7 +25,7 @@ def layer_names(config: T5Config) -> list[str]:
 
 
 def router_shapes(experts: Experts, width: int, layers: int) -> dict[str, tuple[int, ...]]:
-    """One network for each layer, or one for all."""
+    """Returns the shapes of the router's parameters: one MLP for each layer, or one for all."""
     networks = layers if experts.router == kinds.PER_LAYER else 1
     outputs = layers * experts.count // networks
     return {
@@ -37,39 +37,40 @@ def router_shapes(experts: Experts, width: int, layers: int) -> dict[str, tuple[
 
 
 def router_logits(
-    own: Mapping[str, AnyArray], vectors: Float[AnyArray, "tasks width"], count: int
-) -> Logits:
-    hidden = jnp.einsum("tw,nwh->tnh", vectors, own["router/hidden/weight"])
-    hidden = jax.nn.gelu(hidden + own["router/hidden/bias"], approximate=False)
-    logits = jnp.einsum("tnh,nho->tno", hidden, own["router/out/weight"]) + own["router/out/bias"]
+    params: Mapping[str, AnyArray], vectors: Float[AnyArray, "tasks width"], count: int
+) -> RouterLogits:
+    hidden = jnp.einsum("tw,nwh->tnh", vectors, params["router/hidden/weight"])
+    hidden = jax.nn.gelu(hidden + params["router/hidden/bias"], approximate=False)
+    logits = (
+        jnp.einsum("tnh,nho->tno", hidden, params["router/out/weight"]) + params["router/out/bias"]
+    )
     return logits.reshape(len(vectors), -1, count)
 
 
-def fixed_logits(experts: Experts, tasks: Sequence[str], layers: int) -> Logits:
-    """For the baselines. A task's random route follows from its name, so any task has one."""
-    shape = layers, experts.count
-    draws = [
-        np.random.default_rng(zlib.crc32(task.encode())).random(shape, np.float32) for task in tasks
-    ]
+def fixed_logits(experts: Experts, tasks: Sequence[str], layers: int) -> RouterLogits:
+    """Returns a baseline's logits. A random route is seeded by the task's name, so any has one."""
+    rngs = (np.random.default_rng(zlib.crc32(task.encode())) for task in tasks)
+    draws = [rng.random((layers, experts.count), np.float32) for rng in rngs]
     return np.stack(draws) * (experts.selection != kinds.EQUAL)
 
 
 def temperature(experts: Experts, step: Array | int) -> Array:
-    return jnp.maximum(
-        experts.least_temperature, experts.temperature * jnp.exp(-experts.cooling * step)
-    )
+    cooled = experts.temperature * jnp.exp(-experts.cooling * step)
+    return jnp.maximum(experts.least_temperature, cooled)
 
 
-def _hard(logits: Logits) -> Logits:
+def _hard(logits: RouterLogits) -> RouterLogits:
     return jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
 
 
-def in_training(experts: Experts, logits: Logits, gumbel: Logits, step: Array) -> Logits:
+def in_training(
+    experts: Experts, logits: RouterLogits, gumbel: RouterLogits, step: Array
+) -> RouterLogits:
+    """Returns the experts' shares for one example, given its Gumbel noise."""
     if experts.selection in (kinds.RANDOM_EXAMPLE, kinds.RANDOM_TASK):
         return _hard(gumbel if experts.selection == kinds.RANDOM_EXAMPLE else logits)
-    noisy = (
-        logits + gumbel if experts.selection in (kinds.GUMBEL, kinds.STRAIGHT_THROUGH) else logits
-    )
+    is_noisy = experts.selection in (kinds.GUMBEL, kinds.STRAIGHT_THROUGH)
+    noisy = logits + gumbel if is_noisy else logits
     soft = jax.nn.softmax(noisy / temperature(experts, step))
     if experts.selection != kinds.STRAIGHT_THROUGH:
         return soft
@@ -78,13 +79,13 @@ def in_training(experts: Experts, logits: Logits, gumbel: Logits, step: Array) -
 
 def in_use(
     experts: Experts,
-    logits: Logits,
+    logits: RouterLogits,
     step: int,
     disabled: Bool[np.ndarray, "layers experts"],
     *,
     hard: bool = False,
-) -> Logits:
-    """With no noise. Only softmax and equal weights go on mixing experts."""
+) -> RouterLogits:
+    """Returns the experts' shares after training. Only softmax and equal weights still mix."""
     logits = np.asarray(logits) - _DISABLED * disabled
     if hard and experts.selection == kinds.EQUAL:
         raise InputError("this mixture weighs its experts equally, so it has no route to follow")
@@ -93,15 +94,14 @@ def in_use(
     return np.asarray(jax.nn.softmax(logits / temperature(experts, step)))
 
 
-def disabling(
+def disabled_mask(
     names: Sequence[str], layers: Sequence[str], count: int
 ) -> Bool[np.ndarray, "layers experts"]:
+    """Returns a mask of the experts in `names`, such as "encoder.3.1"."""
     every = [f"{layer}.{expert}" for layer in layers for expert in range(count)]
-    if strangers := [name for name in names if name not in every]:
-        raise unknown("expert", strangers[0], every)
+    if bad := [name for name in names if name not in every]:
+        raise unknown("expert", bad[0], every)
     disabled = np.isin(every, names).reshape(len(layers), count)
     if (empty := disabled.all(1)).any():
-        raise InputError(
-            f"that disables every expert of {layers[int(empty.argmax())]}; leave it one"
-        )
+        raise InputError(f"that disables every expert of {layers[empty.argmax()]}; leave it one")
     return disabled

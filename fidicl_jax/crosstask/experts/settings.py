@@ -10,6 +10,7 @@ ROUTERS = PER_LAYER, _ = "per-layer", "shared"
 LEARNT = STRAIGHT_THROUGH, GUMBEL, SOFTMAX = "straight-through", "gumbel", "softmax"
 BASELINES = EQUAL, RANDOM_EXAMPLE, RANDOM_TASK = "equal", "random-example", "random-task"
 VECTORS = RANDOM, TEXT, FISHER = "random", "text", "fisher"
+_Size = Annotated[int, within(1, 65_536)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +22,13 @@ class Experts(Checked):
     least_temperature: Positive = 0.1
     cooling: NonNegative = 3e-4
     router: str = PER_LAYER
-    hidden: Annotated[int, within(1, 65_536)] = 64
+    hidden: _Size = 64
     router_rate: NonNegative = 1e-3
     vectors: str = RANDOM
-    width: Annotated[int, within(1, 65_536)] = 768
+    width: _Size = 768
     vector_rate: NonNegative = 1e-2
-    vector_examples: Annotated[int, within(1, 65_536)] = (
-        64  # that a text or Fisher vector is a mean over
-    )
-    fisher_steps: Annotated[int, within(1, 65_536)] = 2500
+    vector_examples: _Size = 64  # that a text or Fisher vector is a mean over
+    fisher_steps: _Size = 2500
     routes_from: str | None = None  # an export, whose router and vectors this run starts with
 
     def __post_init__(self) -> None:

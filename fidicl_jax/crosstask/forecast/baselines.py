@@ -15,12 +15,13 @@ from fidicl_jax.crosstask.forecast.features import Mask, Problem
 from fidicl_jax.errors import InputError
 
 Predictions = Float[np.ndarray, " records"]
-Learner = Callable[[Problem, Mask, Mask], Predictions]
+# Takes the masks of the training and the dev records, and predicts every record.
+Regressor = Callable[[Problem, Mask, Mask], Predictions]
 Numbers = Int[np.ndarray, " records"]
 
 _RANK, _SWEEPS, _PENALTY = 8, 15, 1.0
 _NEIGHBOURS = 5
-_MOST_ALIKE = 10_000  # tasks or systems, which are all compared with each other
+_MAX_COMPARED = 10_000  # tasks or systems, which are all compared with each other
 
 
 def _pairs(problem: Problem) -> tuple[Numbers, Numbers]:
@@ -34,33 +35,33 @@ def _one_hot(numbers: Numbers) -> scipy.sparse.csr_array:
 
 
 def _offsets(problem: Problem, train: Mask, _: Mask) -> Predictions:
-    """The mean, plus an offset for the task and one for the system."""
+    """Predicts the mean, plus an offset for the task and one for the system."""
     both = scipy.sparse.hstack([*map(_one_hot, _pairs(problem))], "csr")
     return Ridge(0.1).fit(both[train], problem.scores[train]).predict(both)
 
 
 def _factors(problem: Problem, train: Mask, dev: Mask) -> Predictions:
-    """Offsets, and a low-rank product for what they leave, by alternating least squares."""
+    """Adds to the offsets a low-rank model of their residuals, by alternating least squares."""
     base, sides = _offsets(problem, train, dev), _pairs(problem)
-    left = (problem.scores - base)[train]
-    spread, rng = left.std() or 1, np.random.default_rng(0)
+    residuals = (problem.scores - base)[train]
+    spread, rng = residuals.std() or 1, np.random.default_rng(0)
     factors = [rng.normal(0, 0.3, (side.max() + 1, _RANK)) for side in sides]
-    for own in [0, 1] * _SWEEPS:
-        member, other = _one_hot(sides[own])[train].T, factors[1 - own][sides[1 - own][train]]
+    for solved in [0, 1] * _SWEEPS:
+        member = _one_hot(sides[solved])[train].T
+        other = factors[1 - solved][sides[1 - solved][train]]
         grams = member @ (other[:, :, None] * other[:, None]).reshape(len(other), -1)
         grams = grams.reshape(-1, _RANK, _RANK) + _PENALTY * np.eye(_RANK)
-        factors[own] = np.linalg.solve(
-            grams, (member @ (other * left[:, None] / spread))[..., None]
-        )[..., 0]
+        targets = member @ (other * residuals[:, None] / spread)
+        factors[solved] = np.linalg.solve(grams, targets[..., None])[..., 0]
     return base + spread * (factors[0][sides[0]] * factors[1][sides[1]]).sum(1)
 
 
 def _neighbours(problem: Problem, train: Mask, dev: Mask, *, by_task: bool) -> Predictions:
-    """The mean score of the most alike tasks for this system, or systems on this task."""
+    """Averages the system's scores on the nearest tasks, or the nearest systems' on the task."""
     alike, other = _pairs(problem) if by_task else _pairs(problem)[::-1]
     shape = alike.max() + 1, other.max() + 1
-    if max(shape) > _MOST_ALIKE:
-        raise InputError(f"nearest neighbours take at most {_MOST_ALIKE:,} tasks and systems")
+    if max(shape) > _MAX_COMPARED:
+        raise InputError(f"nearest neighbours take at most {_MAX_COMPARED:,} tasks and systems")
     sums, counts = (
         scipy.sparse.coo_array((values, (alike[train], other[train])), shape).toarray()
         for values in (problem.scores[train], np.ones(train.sum()))
@@ -80,7 +81,7 @@ def _trees(kind: Any, problem: Problem, train: Mask, _: Mask, **options: Any) ->
 
 
 BY_SYSTEM = ("offsets", "factors", "task-neighbours", "system-neighbours")
-BASELINES: dict[str, Learner] = {
+BASELINES: dict[str, Regressor] = {
     "offsets": _offsets,
     "factors": _factors,
     "task-neighbours": partial(_neighbours, by_task=True),

@@ -1,8 +1,12 @@
 """BIG-bench's records, in the columns of INK-USC/predicting-big-bench."""
 
+import logging
+
 import numpy as np
 
 from fidicl_jax.crosstask.forecast.records import Records
+
+log = logging.getLogger(__name__)
 
 _PREFERRED = "is_preferred_metric"
 _COLUMNS = {"task", "subtask", "model_family", "model_name", "n_shot", "metric_name", _PREFERRED}
@@ -19,22 +23,22 @@ SPLITS = {
 }
 
 
-def recognises(records: Records) -> bool:
-    return records.columns.keys() >= _COLUMNS
+def filtered(records: Records, target: str) -> Records:
+    """Applies the paper's filters to BIG-bench's records, and scales their scores to 0 to 1.
 
-
-def filtered(records: Records) -> Records:
-    """By those of the paper's filters that its columns allow, with scores from 0 to 1."""
-    columns = records.columns
+    Records that lack BIG-bench's columns are returned unchanged.
+    """
+    if not records.columns.keys() >= _COLUMNS:
+        return records
+    columns, total = records.columns, len(records.scores)
     preferred = np.array([cell.lower() in ("true", "1") for cell in columns[_PREFERRED]])
-    records = records.where(
-        preferred
-        & np.isin(columns["model_family"], _FAMILIES)
-        & np.isin(columns["metric_name"], _METRICS)
-    )
+    known = np.isin(columns["model_family"], _FAMILIES) & np.isin(columns["metric_name"], _METRICS)
+    records = records.where(preferred & known)
     subtasks = records.groups(["task", "subtask"]).astype(int)
     records = records.where(np.isin(subtasks, subtasks[records.scores != 0]))
     rouge = records.columns["metric_name"] == _ROUGE
     scale = 100 if (records.scores[rouge] > 1).any() else 1
     kept = {name: cells for name, cells in records.columns.items() if name != _PREFERRED}
-    return Records(kept, np.where(rouge, records.scores / scale, records.scores))
+    records = Records(kept, np.where(rouge, records.scores / scale, records.scores)).checked(target)
+    log.info(f"BIG-bench's filters keep {len(records.scores):,} of {total:,} records.")
+    return records

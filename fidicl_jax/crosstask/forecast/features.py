@@ -13,7 +13,7 @@ from fidicl_jax.crosstask.forecast.records import Records, number
 Mask = Bool[np.ndarray, " records"]
 
 
-class Features(NamedTuple):
+class DesignMatrix(NamedTuple):
     codes: Int[np.ndarray, "records categories"]  # of all the columns' values, numbered together
     seen: Bool[np.ndarray, "records categories"]  # in training. An unseen value counts for nothing.
     numbers: Float[np.ndarray, "records numbers"]
@@ -23,9 +23,9 @@ class Features(NamedTuple):
         shape = len(self.codes), self.codes.max(initial=0) + 1
         hot = scipy.sparse.csr_array((np.ones(len(rows)), (rows, self.codes[self.seen])), shape)
         both = scipy.sparse.hstack([hot, scipy.sparse.csr_array(self.numbers)], "csr")
-        return scipy.sparse.csr_array(
-            (both.data, both.indices.astype(np.int32), both.indptr.astype(np.int32)), both.shape
-        )
+        # scikit-learn's trees take only 32-bit indices.
+        both.indices, both.indptr = both.indices.astype(np.int32), both.indptr.astype(np.int32)
+        return both
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Problem:
 
     @classmethod
     def of(cls, records: Records, names: Sequence[str], task: str | None) -> "Problem":
+        """Encodes the columns `names`. Positive numbers that span a decade also get their log."""
         codes, numbers, count = [], [], 0
         for name in names:
             values, places = np.unique(records.columns[name], return_inverse=True)
@@ -48,8 +49,9 @@ class Problem:
                 codes.append(places + count)
                 count += len(values)
             else:
-                logged = np.nanmin(parsed) > 0 and np.nanmax(parsed) >= 10 * np.nanmin(parsed)
-                numbers += [parsed[places], *([np.log(parsed)[places]] if logged else [])]
+                numbers.append(parsed[places])
+                if np.nanmax(parsed) >= 10 * np.nanmin(parsed) > 0:
+                    numbers.append(np.log(parsed)[places])
         tasks = systems = None
         if task:
             tasks = records.groups([task])
@@ -57,21 +59,13 @@ class Problem:
             others = [n for n in names if records.groups([task, n]).max() > tasks.max()]
             systems = records.groups(others)
         size = len(records.scores)
-        return cls(
-            np.array(codes, np.int32).reshape(-1, size).T,
-            np.array(numbers).reshape(-1, size).T,
-            records.scores,
-            tasks,
-            systems,
-        )
+        columns = np.array(codes, np.int32).reshape(-1, size), np.array(numbers).reshape(-1, size)
+        return cls(columns[0].T, columns[1].T, records.scores, tasks, systems)
 
-    def features(self, train: Mask) -> Features:
-        """A blank number counts as the mean."""
+    def features(self, train: Mask) -> DesignMatrix:
+        """Standardises the numbers by the training records. A blank counts as the mean."""
         known = np.ma.masked_invalid(self.numbers[train])
         spread = known.std(0).filled(0)
         scaled = (self.numbers - known.mean(0).filled(0)) / np.where(spread > 0, spread, np.inf)
-        return Features(
-            self.codes,
-            np.isin(self.codes, self.codes[train]),
-            np.nan_to_num(scaled).astype(np.float32),
-        )
+        seen = np.isin(self.codes, self.codes[train])
+        return DesignMatrix(self.codes, seen, np.nan_to_num(scaled).astype(np.float32))

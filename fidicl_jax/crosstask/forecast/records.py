@@ -21,7 +21,7 @@ Cells = Shaped[np.ndarray, " records"]  # of text
 
 
 def number(text: str) -> float:
-    """NaN for anything but a finite number."""
+    """Parses a finite number, and returns NaN for any other text."""
     try:
         return value if math.isfinite(value := float(text)) else math.nan
     except ValueError:
@@ -29,12 +29,12 @@ def number(text: str) -> float:
 
 
 def _value(text: str) -> float | str:
-    """So that 5 and 5.0 are one setting."""
+    """Returns a number as a float, so that 5 and 5.0 are the same setting."""
     return text if math.isnan(value := number(text)) else value
 
 
 def _one_spelling(cells: Cells) -> Cells:
-    """Values that differ only in case or Unicode form are spelt as the first of them."""
+    """Gives values that differ only in case or Unicode form the first one's spelling."""
     first: dict[str, str] = {}
     spelt = {cell: first.setdefault(label_key(cell), cell) for cell in dict.fromkeys(cells)}
     return np.array([spelt[cell] for cell in cells], object)
@@ -43,11 +43,9 @@ def _one_spelling(cells: Cells) -> Cells:
 def columns_of(table: Table) -> dict[str, Cells]:
     if len(table) > MAX_RECORDS or len(table.columns) > MAX_COLUMNS:
         raise InputError(
-            f"{table.path} is past the limit of {MAX_RECORDS:,} records and {MAX_COLUMNS} columns"
+            f"{table.name} is past the limit of {MAX_RECORDS:,} records and {MAX_COLUMNS} columns"
         )
-    cells = np.array(
-        [[as_text(one).strip() for one in row.values.values()] for row in table], object
-    )
+    cells = np.array([[as_text(x).strip() for x in row.values.values()] for row in table], object)
     return dict(zip(table.columns, map(_one_spelling, cells.T), strict=True))
 
 
@@ -58,14 +56,9 @@ class Records:
 
     @classmethod
     def read(
-        cls,
-        path: Path,
-        target: str,
-        options: ReadOptions,
-        keep: Sequence[str] = (),
-        drop: Sequence[str] = (),
+        cls, path: Path, target: str, options: ReadOptions, keep: Sequence[str], drop: Sequence[str]
     ) -> "Records":
-        """`keep` and `drop` are like `task=avg_*`."""
+        """Reads the rows that match all of `keep` and none of `drop`, such as `task=avg_*`."""
         table = open_table(path, {"target": [target]}, {}, options, MAX_RECORDS + 1)
         columns, name = columns_of(table), table.found["target"]
         cells = columns.pop(name)
@@ -77,7 +70,7 @@ class Records:
         if (bad := wanted & np.isnan(records.scores) & (cells != "")).any():
             where = next(row.where for row, found in zip(table, bad, strict=True) if found)
             raise InputError(f"{where}: the target {name} is {quote(cells[bad][0])}, not a number")
-        if wanted[-1] and any(one[-1].casefold() in _SUMMARIES for one in columns.values()):
+        if wanted[-1] and any(col[-1].casefold() in _SUMMARIES for col in columns.values()):
             warn(f"{path}: the last row looks like a summary, but counts as a record; see --drop")
         if blank := int((wanted & (cells == "")).sum()):
             warn(f"left out {blank:,} records whose {name} is blank")
@@ -92,8 +85,14 @@ class Records:
             raise InputError(f"there is no column but {target} to predict it from")
         return self
 
+    @property
+    def task_column(self) -> str | None:
+        """The column called subtask, or else the one called task."""
+        names = (n for key in ("subtask", "task") for n in self.columns if name_key(n) == key)
+        return next(names, None)
+
     def name(self, given: str) -> str:
-        """A column's, as the file spells it."""
+        """Returns the name of the column `given`, as the file spells it."""
         found = [name for name in self.columns if name_key(name) == name_key(given)]
         if not found:
             raise unknown("column", given, self.columns)
@@ -106,25 +105,19 @@ class Records:
         return np.array([fnmatchcase(cell, pattern) for cell in self.columns[self.name(name)]])
 
     def where(self, kept: Bool[np.ndarray, " records"]) -> "Records":
-        return Records(
-            {name: cells[kept] for name, cells in self.columns.items()}, self.scores[kept]
-        )
+        return Records({n: cells[kept] for n, cells in self.columns.items()}, self.scores[kept])
 
     def groups(self, names: Sequence[str]) -> Int[np.ndarray, " records"]:
-        """Equal for records that agree in these columns."""
+        """Numbers the records, so that those that agree in the columns `names` share a number."""
         seen: dict[Any, int] = {}
         columns = [map(_value, self.columns[self.name(name)]) for name in names]
         lines = zip(*columns, strict=True) if columns else [()] * len(self.scores)
         return np.array([seen.setdefault(line, len(seen)) for line in lines])
 
     def with_unrun(self, table: Table) -> "Records":
-        """The table's rows follow, with no scores. `table.found` names its columns."""
-        new = columns_of(table)
-        columns = {
-            name: np.append(
-                cells, new[table.found[name]] if name in table.found else [""] * len(table)
-            )
-            for name, cells in self.columns.items()
-        }
-        columns = {name: _one_spelling(cells) for name, cells in columns.items()}
+        """Appends the table's rows with NaN scores. `table.found` maps our columns to its own."""
+        new, columns = columns_of(table), {}
+        for name, cells in self.columns.items():
+            added = new[table.found[name]] if name in table.found else [""] * len(table)
+            columns[name] = _one_spelling(np.append(cells, added))
         return Records(columns, np.append(self.scores, [np.nan] * len(table)))

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
+from jaxtyping import Float
 
-from fidicl_jax.crosstask.forecast.baselines import Learner
+from fidicl_jax.crosstask.forecast.baselines import Regressor
 from fidicl_jax.crosstask.forecast.features import Problem
 from fidicl_jax.crosstask.forecast.records import Cells
 from fidicl_jax.crosstask.forecast.validation import SEED, r2
@@ -23,31 +24,20 @@ Tasks = tuple[str, ...]
 @dataclass(frozen=True)
 class SmallBench:
     problem: Problem
-    learner: Learner
+    regressor: Regressor
     tasks: Cells
     families: Cells
 
-    def value(self, chosen: Tasks, dev: str, test: str) -> tuple[float, float]:
-        """R squared on the two families' other tasks. The test family's picks no epoch."""
-        hidden = ~np.isin(self.tasks, chosen)
-        in_dev, in_test = (hidden & (self.families == family) for family in (dev, test))
-        found, scores = self.learner(self.problem, ~(in_dev | in_test), in_dev), self.problem.scores
-        return r2(scores[in_dev], found[in_dev]), r2(scores[in_test], found[in_test])
-
     def search(self, size: int, how: str, dev: str, test: str, tries: int) -> Tasks:
+        """Returns the `size` tasks that give the best R squared on the family `dev`."""
         names, rng = self._checked(size, dev, test), np.random.default_rng(SEED)
 
-        def best(sets: Iterable[Iterable[str]], count: int) -> list[Tasks]:
-            distinct = list(dict.fromkeys(tuple(sorted(one)) for one in sets))
-            values = (self.value(one, dev, test)[0] for one in distinct)
-            if np.isnan(
-                found := np.array(list(progress.track(values, len(distinct), "fits")))
-            ).all():
-                raise InputError(
-                    f"the family {dev} has too few different scores to guide the search"
-                )
-            order = np.argsort(-found, kind="stable")
-            return [distinct[place] for place in order[:count]]
+        def best(candidates: Iterable[Iterable[str]], count: int) -> list[Tasks]:
+            sets = list(dict.fromkeys(tuple(sorted(tasks)) for tasks in candidates))
+            dev_r2 = self._r2([(tasks, dev, test) for tasks in sets])[:, 0]
+            if np.isnan(dev_r2).all():
+                raise InputError(f"the family {dev} has too few different scores to guide a search")
+            return [sets[index] for index in np.argsort(-dev_r2, kind="stable")[:count]]
 
         def grown(chosen: Tasks) -> list[Tasks]:
             rest = [name for name in names if name not in chosen]
@@ -56,27 +46,33 @@ class SmallBench:
             return [(*chosen, name) for name in rest]
 
         if how == RANDOM:
-            return best((rng.choice(names, size, replace=False).tolist() for _ in range(tries)), 1)[
-                0
-            ]
-        kept: list[Tasks] = [()]
+            draws = (rng.choice(names, size, replace=False).tolist() for _ in range(tries))
+            return best(draws, 1)[0]
+        beam: list[Tasks] = [()]
+        width = _BEAM_WIDTH if how == BEAM else 1
         for _ in range(size):
-            kept = best(
-                (new for one in kept for new in grown(one)), _BEAM_WIDTH if how == BEAM else 1
-            )
-        return kept[0]
+            beam = best((larger for tasks in beam for larger in grown(tasks)), width)
+        return beam[0]
 
-    def final_score(self, chosen: Tasks) -> float:
-        """The mean test R squared over all ordered pairs of families."""
-        pairs = list(permutations(sorted(set(self.families)), 2))
-        values = np.array(
-            list(
-                progress.track((self.value(chosen, *pair)[1] for pair in pairs), len(pairs), "fits")
-            )
-        )
+    def test_r2(self, chosen: Tasks) -> float:
+        """Returns the mean test R squared over all ordered pairs of dev and test families."""
+        pairs = permutations(sorted(set(self.families)), 2)
+        values = self._r2([(chosen, dev, test) for dev, test in pairs])[:, 1]
         if np.isnan(values).all():
             raise InputError("no family has two different scores outside the chosen tasks")
         return float(np.nanmean(values))
+
+    def _r2(self, fits: list[tuple[Tasks, str, str]]) -> Float[np.ndarray, "fits 2"]:
+        """Returns each fit's R squared on the dev family and on the test family.
+
+        A fit sees those two families' scores on the chosen tasks alone, and predicts their others.
+        """
+        results, scores = [], self.problem.scores
+        for chosen, *families in progress.track(fits, len(fits), "fits"):
+            dev, test = (~np.isin(self.tasks, chosen) & (self.families == f) for f in families)
+            found = self.regressor(self.problem, ~(dev | test), dev)
+            results.append((r2(scores[dev], found[dev]), r2(scores[test], found[test])))
+        return np.array(results)
 
     def _checked(self, size: int, dev: str, test: str) -> list[str]:
         names, families = sorted(set(self.tasks)), sorted(set(self.families))

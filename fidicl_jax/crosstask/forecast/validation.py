@@ -7,9 +7,10 @@ from jaxtyping import Float, Int
 from sklearn.metrics import r2_score, root_mean_squared_error
 from sklearn.model_selection import KFold
 
-from fidicl_jax.crosstask.forecast.baselines import Learner
+from fidicl_jax.crosstask.forecast.baselines import Regressor
 from fidicl_jax.crosstask.forecast.features import Mask, Problem
 from fidicl_jax.errors import InputError
+from fidicl_jax.io import progress
 
 SEED = 42
 
@@ -21,7 +22,7 @@ class Fold(NamedTuple):
 
 
 def folds(groups: Int[np.ndarray, " records"], count: int) -> list[Fold]:
-    """A ninth of each fold's other groups are dev."""
+    """Deals whole groups into test folds. A ninth of the other groups are each fold's dev set."""
     names, rng, found = np.unique(groups), np.random.default_rng(SEED), []
     if count < 2:
         raise InputError("--folds must be 2 or more")
@@ -38,31 +39,30 @@ def folds(groups: Int[np.ndarray, " records"], count: int) -> list[Fold]:
 
 
 def r2(scores: Float[np.ndarray, " records"], found: Float[np.ndarray, " records"]) -> float:
-    """NaN where the scores do not vary."""
+    """Returns R squared, or NaN if the true scores do not vary."""
     return r2_score(scores, found) if len(scores) and np.ptp(scores) else np.nan
 
 
-def score_fold(problem: Problem, learner: Learner, fold: Fold) -> tuple[float, float]:
-    """RMSE, and R squared."""
-    scores, found = problem.scores[fold.test], learner(problem, fold.train, fold.dev)[fold.test]
-    return root_mean_squared_error(scores, found), r2(scores, found)
-
-
-def summary(results: list[tuple[float, float]]) -> dict[str, float]:
-    errors, shares = np.array(results).T
-    if not len(shares := shares[np.isfinite(shares)]):
+def cross_validate(problem: Problem, regressor: Regressor, folds: list[Fold]) -> dict[str, float]:
+    """Returns the mean and standard deviation of the RMSE and R squared on the folds' test rows."""
+    results = []
+    for train, dev, test in progress.track(folds, len(folds), "folds"):
+        pair = problem.scores[test], regressor(problem, train, dev)[test]
+        results.append((root_mean_squared_error(*pair), r2(*pair)))
+    errors, r2s = np.array(results).T
+    if not len(r2s := r2s[np.isfinite(r2s)]):
         raise InputError("no fold has two different scores; add records, or lower --folds")
     return {
         "rmse": errors.mean(),
         "rmse_std": errors.std(),
-        "r2": shares.mean(),
-        "r2_std": shares.std(),
-        "r2_folds": len(shares),
+        "r2": r2s.mean(),
+        "r2_std": r2s.std(),
+        "r2_folds": len(r2s),
     }
 
 
-def predict_unrun(problem: Problem, learner: Learner) -> Float[np.ndarray, " unrun"]:
-    """For the records with no score. A tenth of the others are dev."""
+def predict_unrun(problem: Problem, regressor: Regressor) -> Float[np.ndarray, " unrun"]:
+    """Predicts the records that have no score. A tenth of the others are the dev set."""
     known = np.isfinite(problem.scores)
     dev = known & (np.random.default_rng(SEED).permutation(len(known)) % 10 == 0)
-    return learner(problem, known & ~dev, dev)[~known]
+    return regressor(problem, known & ~dev, dev)[~known]

@@ -45,14 +45,8 @@ class Decision(NamedTuple):
     gold: int | None
 
 
-class Built(NamedTuple):
-    batch: HeadBatch
-    segments: list[Ids]
-    decisions: list[Decision]
-
-
 @dataclass(frozen=True)
-class Builder:
+class HeadBatcher:
     table: HeadTable
     tokenizer: Tokenizer
     length: int  # the most tokens in a segment
@@ -61,11 +55,14 @@ class Builder:
 
     def __call__(
         self, task: str, examples: Sequence[Example], embedded: Bool[np.ndarray, " examples"]
-    ) -> Built:
-        """Where `embedded` is false, the example goes without its task's embedding."""
+    ) -> tuple[HeadBatch, list[Ids], list[Decision]]:
+        """Returns the batch, its segments and its decisions.
+
+        Where `embedded` is false, the example goes without its task's embedding.
+        """
         kind, number = self.table[task].kind, list(self.table.heads).index(task)
         labels = list(zip(self.table.weight_rows[task], self.table.bias_rows[task], strict=True))
-        groups = [self._segments(one, kind) for one in examples]
+        groups = [self._segments(example, kind) for example in examples]
         segments = [segment for group in groups for segment in group]
         sizes = [len(segment) for segment in segments]
         longest, bits, step = (self.length, 1, 1024) if self.few_shapes else (max(sizes), 2, 256)
@@ -73,11 +70,11 @@ class Builder:
         rows = packer.take(bucket(rows_needed(sizes, length), self.shards, bits), length)
         places = iter(packer.tokens([[segment] for segment in segments]))
         tasks = np.full(rows.ids.size, NONE, np.int32)
-        lines: list[tuple[int, ...]] = []
+        lines: list[tuple[int, ...]] = []  # each candidate's token, weight row, bias row, decision
         decisions = []
         for index, (example, group) in enumerate(zip(examples, groups, strict=True)):
             tokens = list(islice(places, len(group)))
-            firsts = [one[0] for one in tokens]
+            firsts = [segment[0] for segment in tokens]
             tasks[firsts] = number if embedded[index] else NONE
             asked = [(firsts, example.gold)]
             if kind == TAGS:
@@ -88,31 +85,19 @@ class Builder:
                 decisions.append(Decision(index, slice(first, len(lines)), gold))
         size = bucket(len(lines), math.lcm(step, self.shards), 1)
         lines += [(0, 0, 0, at) for at in range(len(lines), size)]
-        token, weight_row, bias_row, decision = np.array(lines, np.int32).T
-        right = np.zeros(size, np.float32)
-        right[[one.candidates.start + one.gold for one in decisions if one.gold is not None]] = 1
-        return Built(
-            HeadBatch(
-                rows, tasks.reshape(rows.ids.shape), token, weight_row, bias_row, decision, right
-            ),
-            segments,
-            decisions,
-        )
+        columns, right = np.array(lines, np.int32).T, np.zeros(size, np.float32)
+        right[[d.candidates.start + d.gold for d in decisions if d.gold is not None]] = 1
+        return HeadBatch(rows, tasks.reshape(rows.ids.shape), *columns, right), segments, decisions
 
     def _segments(self, example: Example, kind: str) -> list[Ids]:
-        """T5 has no class token, so a sentinel stands first."""
+        """Returns the input, once for each option if it has any. A sentinel is the class token."""
         room = min(_OPTION_TOKENS, self.length // 2)
         endings = [option[:room] for option in example.choices] if kind == CHOICES else [()]
-        return [
-            np.array(
-                [self.tokenizer.mark, *example.input[: self.length - 2 - len(end)], *end, EOS],
-                np.int32,
-            )
-            for end in endings
-        ]
+        texts = ([*example.input[: self.length - 2 - len(end)], *end] for end in endings)
+        return [np.array([self.tokenizer.mark, *text, EOS], np.int32) for text in texts]
 
     def _words(self, example: Example) -> list[tuple[int, int | None]]:
-        """Each word's first token, and its tag if that is known."""
+        """Returns the place of each word's first token, with its tag if that is known."""
         starts = [at for at, token in enumerate(example.input) if self.tokenizer.starts_word(token)]
         tags: list[Any] = [int(number) for number in self.tokenizer.decode(example.target).split()]
         if len(tags) != len(starts):  # a word that the tokenizer drops or splits
@@ -121,19 +106,16 @@ class Builder:
 
 
 def log_probs(
-    model: T5, own: Params, batch: HeadBatch, key: Array | None = None, **options: Any
+    model: T5, heads: Params, batch: HeadBatch, key: Array | None = None, **options: Any
 ) -> Float[Array, " candidates"]:
+    """Returns each candidate's log-probability within its decision. `key` turns on dropout."""
     numbers = jnp.arange(batch.task.size).reshape(batch.task.shape)
     dropout = Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
-    added = jnp.where(batch.task[..., None] == NONE, 0, own["tasks"][batch.task])
-    states = core.gather(
-        core.encode(model, batch.rows, dropout, added=added, **options), batch.token
-    )
-    logits = (states * own["labels/weight"][batch.weight_row]).sum(1) + own["labels/bias"][
-        batch.bias_row
-    ]
+    added = jnp.where(batch.task[..., None] == NONE, 0, heads["tasks"][batch.task])
+    encoded = core.encode(model, batch.rows, dropout, added=added, **options)
+    weights, biases = heads["labels/weight"][batch.weight_row], heads["labels/bias"][batch.bias_row]
+    logits = (core.gather(encoded, batch.token) * weights).sum(1) + biases
     peak = jax.ops.segment_max(jax.lax.stop_gradient(logits), batch.decision, len(logits))
     logits -= peak[batch.decision]
-    return logits - jnp.log(
-        jax.ops.segment_sum(jnp.exp(logits), batch.decision, len(logits))[batch.decision]
-    )
+    totals = jax.ops.segment_sum(jnp.exp(logits), batch.decision, len(logits))
+    return logits - jnp.log(totals[batch.decision])

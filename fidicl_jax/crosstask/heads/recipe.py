@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from fidicl_jax.crosstask.heads.batch import Builder, HeadBatch, log_probs
+from fidicl_jax.crosstask.heads.batch import HeadBatch, HeadBatcher, log_probs
 from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
 from fidicl_jax.crosstask.heads.trained import NAME
 from fidicl_jax.data.examples import Episode
@@ -30,6 +30,8 @@ from fidicl_jax.training.setup import StepSetup
 
 @dataclass(frozen=True, kw_only=True)
 class Heads(Checked):
+    """A multi-task encoder's settings. `length` is the most tokens in an input."""
+
     length: Annotated[int, within(8, 1024)] = 256
     task_dropout: Share = 0.1
     rate: NonNegative = 1e-2  # of the heads and the task embeddings, which start at zero
@@ -40,9 +42,7 @@ class HeadTraining(Recipe):
 
     def __init__(self, heads: Heads, store: Store, tasks: Sequence[StoredTask]) -> None:
         self._heads, self._tokenizer = heads, store.tokenizer
-        self.table = HeadTable(
-            [Head.of(store, task) for task in {t.name: t for t in tasks}.values()]
-        )
+        self.table = HeadTable([Head.of(store, t) for t in {t.name: t for t in tasks}.values()])
 
     def settings(self) -> dict[str, Any]:
         return settings_of(self._heads)
@@ -54,7 +54,7 @@ class HeadTraining(Recipe):
         return replace(config, decoder_layers=0)
 
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
-        """The decoder is only carried along, so that the export is a whole T5."""
+        """Freezes the decoder, which is kept only so that the export is a whole T5."""
         unused = {name: 0.0 for name in skeleton.axes if name.startswith(("decoder", "head"))}
         return unused | {OWN + name: self._heads.rate for name in skeleton.extra_param_shapes}
 
@@ -65,35 +65,29 @@ class HeadTraining(Recipe):
     def objective(self, setup: StepSetup) -> Objective:
         def loss(params: Params, batch: HeadBatch, key: Array, _: Array) -> Array:
             model = setup.skeleton.model(setup.skeleton.cast(params, setup.dtype))
-            remat = setup.remat_for(batch.rows.ids.size)
-            found = log_probs(
-                model, own_of(params), batch, key, remat=remat, **setup.encoder_options
-            )
-            return -(found * batch.gold).sum()
+            options = {"remat": setup.remat_for(batch.rows.ids.size), **setup.encoder_options}
+            return -(log_probs(model, own_of(params), batch, key, **options) * batch.gold).sum()
 
         return from_loss(loss)
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
-        """Those that the sample has. A task's labels set a shape, so a rare one may come later."""
-        updates = (self.update(setup, one) for one in sample if setup.compiles_ahead)
+        """Returns a batch of each shape in the sample. A rare task's shape may compile later."""
+        updates = (self.update(setup, episodes) for episodes in sample if setup.compiles_ahead)
         batches = (batch for update in updates for batch in update.batches)
-        return [*{tuple(map(np.shape, jax.tree.leaves(one))): one for one in batches}.values()]
+        return [*{tuple(map(np.shape, jax.tree.leaves(b))): b for b in batches}.values()]
 
     def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         shards, few = sharding.batch_shards(setup.mesh), setup.compiles_ahead
-        build = Builder(self.table, self._tokenizer, self._heads.length, shards, few)
+        build = HeadBatcher(self.table, self._tokenizer, self._heads.length, shards, few)
         laid, batches = [], []
         for episode in episodes:
             # The rows seed this, so that a batch depends on its episode alone.
-            rng = np.random.default_rng(
-                [zlib.crc32(one.input.tobytes()) for one in episode.queries]
-            )
+            rng = np.random.default_rng([zlib.crc32(q.input.tobytes()) for q in episode.queries])
             kept = rng.random(len(episode.queries)) >= self._heads.task_dropout
             batch, segments, _ = build(episode.task, episode.queries, kept)
             laid.append(LaidOut([segments], [], []))
-            batches.append(
-                batch._replace(gold=batch.gold / max(1, batch.gold.sum()) / len(episodes))
-            )
+            weights = batch.gold / max(1, batch.gold.sum()) / len(episodes)
+            batches.append(batch._replace(gold=weights))
         return Update(laid, batches, 1, Work.of(laid))
 
     def system(self, setup: StepSetup) -> System:

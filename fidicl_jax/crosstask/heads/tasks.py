@@ -22,7 +22,7 @@ class Head(NamedTuple):
                 f"{', '.join(KINDS[:-1])} or {KINDS[-1]}, as in the mixture tasksource_heads"
             )
         choices = () if task.template == CHOICES else store.open(task, "train")[0].choices
-        return cls(task.name, task.template, [store.tokenizer.decode(one) for one in choices])
+        return cls(task.name, task.template, [store.tokenizer.decode(ids) for ids in choices])
 
 
 class HeadTable:
@@ -36,9 +36,7 @@ class HeadTable:
         self.biases = 0
         for head in heads:
             owner = frozenset(head.labels) or head.task
-            rows = [
-                weights.setdefault((owner, label), len(weights)) for label in head.labels or [""]
-            ]
+            rows = [weights.setdefault((owner, name), len(weights)) for name in head.labels or [""]]
             self.weight_rows[head.task] = rows
             self.bias_rows[head.task] = list(range(self.biases, self.biases + len(rows)))
             self.biases += len(rows)

@@ -1,0 +1,40 @@
+"""Lists a multi-task encoder's heads, and scores them on their tasks."""
+
+from typing import Any
+
+from fidicl_jax.config.experiment import Experiment
+from fidicl_jax.crosstask.heads.trained import TrainedHeads
+from fidicl_jax.model import runtime
+from fidicl_jax.model.loading import open_model
+
+
+@runtime.compile_cache()
+def describe_heads(
+    config: Experiment,
+    model: str,
+    task: str | None = None,
+    *,
+    score: bool = False,
+    limit: int | None = None,
+    dtype: str = "auto",
+) -> list[dict[str, Any]]:
+    """Returns the task, kind and labels of each head of `model`, or only of that for `task`.
+
+    With `score`, each also has its accuracy on the validation rows, or on `limit` of them, beside
+    the majority answer's accuracy and the number of decisions.
+
+    Raises:
+        InputError: the model has no heads or none for `task`, or a task's data is absent.
+    """
+    trained = TrainedHeads(open_model(model, dtype, whole=True))
+    heads = [trained.table[name] for name in ([task] if task else trained.table.heads)]
+    if not score:
+        return [head._asdict() for head in heads]
+    store = config.data.open_store(
+        trained.tokenizer,
+        [head.task for head in heads],
+        build=config.data.can_build(),
+        skip_absent=config.training.skip_absent,
+    )
+    stored = ((head, task) for head in heads for task in store.select(head.task).tasks)
+    return [head._asdict() | trained.score(store, task, limit) for head, task in stored]
