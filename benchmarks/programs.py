@@ -17,7 +17,7 @@ from fidicl_jax.bench.cost import decoder_flops, encoder_flops, passes_flops
 from fidicl_jax.config.data import Data
 from fidicl_jax.data.examples import Example, Ids
 from fidicl_jax.evaluation.protocol import Protocol, TaskData
-from fidicl_jax.evaluation.runner import Plan
+from fidicl_jax.evaluation.runner import CellPlan
 from fidicl_jax.fusion.layout import Arrangement, Layout, Pass
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.fusion.packing import Packer
@@ -112,7 +112,7 @@ def planner_for(name: str, config: T5Config) -> tuple[str, Planner]:
     return one.platform, FewShapesPlanner.for_accelerators(config, one.devices, memory)
 
 
-def _templates(plan: Plan, layout: Layout) -> Iterator[tuple[str, Template]]:
+def _templates(plan: CellPlan, layout: Layout) -> Iterator[tuple[str, Template]]:
     for task, cells in groupby(plan.cells, lambda pair: pair[0]):
         data = TaskData(plan.store, task)
         seeds = [plan.supports(data, cell) or [] for _, cell in cells]
@@ -131,7 +131,9 @@ def main() -> None:
     tokenizer, protocol = load_tokenizer("google/flan-t5-base"), Protocol(skip_absent=True)
     data = Data(data_dir=str(args.data_dir), store=args.store)
     store = data.open_store(tokenizer, protocol.task_names, build=args.build, skip_absent=True)
-    templates = list(_templates(Plan(store, protocol, ["fid"]), Layout.named("paper", tokenizer)))
+    templates = list(
+        _templates(CellPlan(store, protocol, ["fid"]), Layout.named("paper", tokenizer))
+    )
     templates.sort(key=lambda pair: pair[0] not in FEW)
     few = sum(task in FEW for task, _ in templates)
     parts = {

@@ -8,8 +8,9 @@ from pathlib import Path
 from benchmarks import common
 from fidicl_jax.config.data import Data
 from fidicl_jax.data.paper import SEEDS
-from fidicl_jax.evaluation.evaluate import evaluate, make_learners
+from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.learners.registry import make_learners
 from fidicl_jax.model.loading import open_model
 
 TASK = "super_glue_rte_GPT_3_style"
@@ -29,7 +30,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as output:
             start = time.perf_counter()
             protocol = Protocol(tasks=[TASK], seeds=SEEDS[:count])
-            evaluate(checkpoint, learners, store, protocol, Path(output))
+            evaluate_learners(checkpoint, learners, store, protocol, Path(output))
             return time.perf_counter() - start
 
     seconds(5)  # compiles

@@ -15,7 +15,7 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
 from fidicl_jax.io import hosts, lock
-from fidicl_jax.io.paths import as_path
+from fidicl_jax.io.paths import as_path, is_remote
 from fidicl_jax.io.progress import shown
 from fidicl_jax.learners import registry
 from fidicl_jax.model import runtime
@@ -83,18 +83,18 @@ def evaluate(
     """
     loaded = model if isinstance(model, Checkpoint) else None
     arguments = {
-        "Evaluation.model": loaded.name if loaded else model,
+        "Evaluation.model": loaded.name if loaded else _as_name(model),
         "Evaluation.fusion": fusion,
         "Evaluation.dtype": dtype,
         "Evaluation.layout": layout,
-        "Evaluation.output": output,
+        "Evaluation.output": _as_name(output),
         "Protocol.tasks": _as_list(tasks),
         "Protocol.templates": _as_list(templates),
         "Protocol.seeds": _as_list(seeds),
         "Protocol.shots": _as_list(shots),
         "Protocol.perturbations": _as_list(perturbations),
         "Protocol.limit": limit,
-        "Data.store": store,
+        "Data.store": _as_name(store),
         "Data.data_dir": data_dir,
     }
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -131,6 +131,13 @@ def check_evaluation(config: Experiment, *, needs_output: bool = True) -> None:
     for name in settings.fusions:
         registry.check_name(name)
     Record(**settings.rules)  # which checks the layout and the ensemble rule
+
+
+def _as_name(value: Any) -> Any:
+    """Turns a path into text. A local one becomes absolute, so it is never taken for a Hub name."""
+    if is_remote(value):
+        return str(value)
+    return str(value.expanduser().absolute()) if isinstance(value, Path) else value
 
 
 def _as_list(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.runner import Plan, Runner
+from fidicl_jax.evaluation.runner import CellPlan, Runner
 from fidicl_jax.fusion.methods import READOUT
 from fidicl_jax.io import hosts, lock, progress
 from fidicl_jax.io.identity import check_same_run, data_hash, method_input
@@ -40,7 +40,7 @@ def evaluate_learners(
 
     Every process calls this alike and runs the same batches. The first alone uses `output`.
     """
-    plan = Plan(store, protocol, list(learners))
+    plan = CellPlan(store, protocol, list(learners))
     for note in plan.notes:
         warn(note)
     writer = ResultWriter(ResultFolder(output), _describe(checkpoint, plan, learners))
@@ -61,7 +61,7 @@ def evaluate_learners(
 
 
 def _describe(
-    checkpoint: Checkpoint, plan: Plan, learners: Mapping[str, Learner]
+    checkpoint: Checkpoint, plan: CellPlan, learners: Mapping[str, Learner]
 ) -> EvaluationRecord:
     """Returns the record of this evaluation alone, with every cell still pending."""
     record, protocol = checkpoint.record, plan.protocol

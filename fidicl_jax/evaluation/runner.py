@@ -14,7 +14,7 @@ from fidicl_jax.learners.base import Learner, Scorer
 from fidicl_jax.results.folder import OTHER_TASK, Cell, Result
 
 
-class Plan:
+class CellPlan:
     """Every cell that can be measured, worked out before any is, with notes on the rest."""
 
     def __init__(self, store: Store, protocol: Protocol, fusions: Sequence[str]) -> None:
@@ -102,7 +102,7 @@ class Plan:
 class Runner:
     """Fits a learner to each cell's shots, and scores the task's queries with it."""
 
-    plan: Plan
+    plan: CellPlan
     learners: Mapping[str, Learner]  # by the name in the `fusion` column
     # What was learnt from all the templates of the current data set.
     _pooled: dict[Any, Callable[[], Scorer]] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import warn
 from fidicl_jax.evaluation.protocol import Protocol
-from fidicl_jax.evaluation.runner import Plan, Runner
+from fidicl_jax.evaluation.runner import CellPlan, Runner
 from fidicl_jax.io.identity import data_hash, key_of
 from fidicl_jax.learners.registry import make_learners
 from fidicl_jax.model.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ class StoreValidator:
             limit=settings.limit,
             skip_absent=True,
         )
-        self._plan = Plan(store, protocol, [self._fusion])
+        self._plan = CellPlan(store, protocol, [self._fusion])
         for note in self._plan.notes:
             warn(f"in validation: {note}")
         self.absent = self._plan.absent

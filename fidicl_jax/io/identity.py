@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fidicl_jax.errors import InputError, warn
@@ -44,7 +44,7 @@ _ALWAYS = {
     "Heads": "length task_dropout rate",
 }
 _METHOD = "the hash of the method "
-_MOST_CHANGES = 6  # in one message
+_MOST_CHANGES = 8  # in one message
 
 
 def key_of(*parts: Any) -> str:
@@ -106,10 +106,10 @@ def check_same_run(
         part: the name of the method or task that the values describe, if it is not the whole run.
         remedy: what the message tells the user to do.
     """
-    if changes := (changed_settings if complete else changed_inputs)(before, now):
-        detail = "; ".join(changes[:_MOST_CHANGES])
-        if len(changes) > _MOST_CHANGES:
-            detail += f"; and {len(changes) - _MOST_CHANGES:,} more"
+    names = before.keys() | now.keys() if complete else before.keys() & now.keys()
+    compared = ({name: side[name] for name in side if name in names} for side in (before, now))
+    if changes := changed_settings(*compared):
+        detail = "; ".join(changes[:_MOST_CHANGES]) + ("; ..." if changes[_MOST_CHANGES:] else "")
         subject = f"{part} has changed: " if part else ""
         raise InputError(f"{folder} holds another run ({subject}{detail}); {remedy}")
     # Work from version 0.1.0, or from another Python, has no hash to check a method against.
@@ -131,25 +131,9 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
     ]
 
 
-def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Describes each difference. An input that only one side knows of is no difference."""
-    return [
-        f"{name} was {before[name]}, and is {value}"
-        for name, value in now.items()
-        if before.get(name, value) != value
-    ]
-
-
 def method_input(name: str) -> str:
     """Returns a record's key for the hash of a user's method. Each Python has its own bytecode."""
     return f"{_METHOD}{name} in Python {sys.version_info.major}.{sys.version_info.minor}"
-
-
-def warn_of_unrecorded(folder: object, before: Mapping[str, Any], now: Iterable[str]) -> None:
-    """Work from version 0.1.0, or from another Python, has no hash to check a method against."""
-    for name in now:
-        if name.startswith(_METHOD) and name not in before:
-            warn(f"{folder} does not record {name}; if you have edited it, use a new folder")
 
 
 def _plain(value: Any) -> Any:

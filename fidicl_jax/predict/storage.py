@@ -12,6 +12,7 @@ from safetensors.numpy import load, save
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
+from fidicl_jax.io.versioned import check_version
 from fidicl_jax.learners.base import State
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.predictor import Predictor
@@ -113,20 +114,21 @@ def from_bytes(data: bytes, path: str) -> Saved:
         saved = json.loads(arrays.pop("json").tobytes())
         if saved["format"] != FORMAT:
             raise KeyError("format")
+        check_version(saved["format_version"], FORMAT_VERSION, path)
         if saved["format_version"] == 1:
             arrays = {f"linear/{name}": array for name, array in arrays.items()}
-        if saved["format_version"] <= FORMAT_VERSION:
-            shots = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
-            several = saved.get("multi_label", False)
-            return Saved(
-                saved["model"],
-                saved["fingerprint"],
-                Task(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
-                Prompt(**saved["prompt"]),
-                Settings(**saved["settings"]),
-                arrays,
-                saved["class_values"],
-            )
+        shots = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
+        several = saved.get("multi_label", False)
+        return Saved(
+            saved["model"],
+            saved["fingerprint"],
+            Task(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
+            Prompt(**saved["prompt"]),
+            Settings(**saved["settings"]),
+            arrays,
+            saved["class_values"],
+        )
+    except InputError:
+        raise
     except (SafetensorError, KeyError, TypeError, ValueError):
         raise InputError(f"{path} is damaged, or is not a saved classifier") from None
-    raise InputError(f"{path} has format {saved['format_version']}, which needs a newer fidicl-jax")

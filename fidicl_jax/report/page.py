@@ -51,7 +51,7 @@ def _render(template: str, runs: Sequence[FolderScores], **context: Any) -> str:
     return environment.get_template(template).render(
         runs=runs,
         others=tables.others(runs),
-        shot_curves=sweeps.shot_curves(runs),
-        perturbations=sweeps.perturbations(runs),
+        shot_curves=list(sweeps.charts(runs, "shots")),
+        perturbations=list(sweeps.charts(runs, "perturbation")),
         **context,
     )

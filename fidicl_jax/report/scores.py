@@ -43,6 +43,8 @@ class FolderScores:
     def __init__(self, path: Path, tag: str = "") -> None:
         folder = ResultFolder(path)
         self.path, self.tag, self.record = path, tag, folder.read_record()
+        self.prefix = f"[{tag}] " if tag else ""  # of any text that is about this folder
+        self.label = self.prefix + model_name(self.record.model).rpartition("/")[2]
         self.lookup_name = self.record.model  # by which the paper's nearest model is found
         self.cells: dict[Setting, dict[str, dict[Cell, Outcomes]]] = {}  # the middle key is a task
         for result in folder.results():
@@ -60,19 +62,13 @@ class FolderScores:
 
     @property
     def name(self) -> str:
-        return self.flagged(self.tagged(model_name(self.record.model).rpartition("/")[2]))
+        return f"{self.label} ({', '.join(self.flags)})" if self.flags else self.label
 
     @property
     def flags(self) -> list[str]:
         """The words that warn a reader wherever this folder is named."""
         conditions = {"sampled": self._sampling, "unfinished": not self.record.finished}
         return [flag for flag, holds in conditions.items() if holds]
-
-    def flagged(self, name: str) -> str:
-        return f"{name} ({', '.join(self.flags)})" if self.flags else name
-
-    def tagged(self, text: str) -> str:
-        return f"[{self.tag}] {text}" if self.tag else text
 
     @cached_property
     def headline(self) -> list[Setting]:

@@ -23,21 +23,14 @@ class RunScores(FolderScores):
 
     def __init__(self, path: Path, run: "RunReport") -> None:
         super().__init__(path, run.name)
-        self._run = run
+        self.prefix, self.label, self._preferred = f"{run.name}: ", run.label, run.fusions
         if run.paper:
             self.lookup_name = run.paper.replace("/", "-")
-
-    @property
-    def name(self) -> str:
-        return self.flagged(self._run.label)
-
-    def tagged(self, text: str) -> str:
-        return f"{self.tag}: {text}"
 
     @cached_property
     def main_setting(self) -> Setting:
         """The setting that stands for the run: its model's own method, with shots, if any."""
-        order = in_order(self.fusions, self._run.fusions)
+        order = in_order(self.fusions, self._preferred)
         return min(
             self.headline or self.settings, key=lambda s: (not s.shots, order.index(s.fusion))
         )

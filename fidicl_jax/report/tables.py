@@ -101,7 +101,7 @@ def _our_row(
     by_task = {task: run.estimate(setting, task, coverage) for task in tasks_of(coverage)}
     return AccuracyRow(
         run.name,
-        run.tagged(str(setting)),
+        f"{run.prefix}{setting}",
         setting,
         [intervals.of_tasks([by_task[task] for task in column.tasks]) for column in columns],
         {task: run.by_template(setting, task) for task in by_task},

@@ -32,7 +32,7 @@ def of_folders(runs: Sequence[FolderScores], width: int) -> Summary:
     for table in tables.headline(runs) + tables.others(runs):
         yield from _by_task(table, width)
     for run in runs:
-        yield run.tagged(f"{run.record.model}, in {run.path}")
+        yield f"{run.prefix}{run.record.model}, in {run.path}"
         yield from (f"  {key} is {value}" for key, value in run.differences(runs).items())
         yield from (f"  {caveat}" for caveat in run.caveats())
 

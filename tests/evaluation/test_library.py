@@ -16,6 +16,8 @@ import pytest
 import fidicl_jax as fi
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.store import Store
+from fidicl_jax.io import lock
+from fidicl_jax.io.paths import as_path
 from fidicl_jax.results.folder import ResultFolder
 from tests import stores
 
@@ -87,6 +89,15 @@ def test_queries_that_share_a_source_row_keep_their_own_text(evaluate, store, ch
     assert sampled in ([*texts[:2], None], [None, *texts[2:]])
 
 
+def test_a_buckets_path_is_a_result_folder(evaluate, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
+    folder = as_path(f"memory://{tmp_path.name}/out")
+    results = evaluate(output=folder, progress=True)
+    assert "1 results in" in capsys.readouterr().err
+    assert fi.load_results(folder).predictions() == results.predictions()
+    assert fi.write_report(folder).exists()
+
+
 def test_results_without_a_folder_leave_nothing_behind(evaluate, checkpoint, monkeypatch):
     results = evaluate(model=replace(checkpoint, name="=1+1"))
     path = results.path
@@ -109,6 +120,7 @@ def test_results_without_a_folder_leave_nothing_behind(evaluate, checkpoint, mon
         ({"layout": "papers"}, "unknown layout"),
         ({"dtype": "int8"}, "was loaded in float32"),
         ({"model": 7}, "Evaluation.model must be text"),
+        ({"model": Path("no/export")}, "no model folder"),
         ({"tasks": "fev"}, "did you mean few"),
     ],
 )

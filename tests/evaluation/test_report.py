@@ -143,7 +143,7 @@ def test_the_papers_headline_figure_follows_from_its_tasks():
 
 def test_a_sweeps_points_and_the_papers_are_over_the_same_tasks(tmp_path):
     write(tmp_path, plan(["cb", "copa", "wsc", "mine"]), plan(["cb", "copa", "mine"], shots=2))
-    wide, shared = sweeps.shot_curves(scores.read([tmp_path]))
+    wide, shared = sweeps.charts(scores.read([tmp_path]), "shots")
     assert (wide.tasks, len(wide.panels)) == (["cb", "copa", "mine"], 1)
     ours, theirs = shared.panels
     results = [one for one in ResultFolder(tmp_path).results() if one.cell.shots == 16]
