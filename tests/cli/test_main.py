@@ -69,7 +69,8 @@ def test_a_clone_without_links_has_its_launchers_tasks_and_gin_files(tmp_path):
     code = """
 from importlib.util import find_spec
 from fidicl_jax.config.gin_files import PACKAGED
-print(PACKAGED, *(find_spec(f"fidicl_jax.{name}").origin for name in ("launch", "tasks")), sep="\\n")
+files = [find_spec(f"fidicl_jax.{name}").origin for name in ("launch", "tasks")]
+print(PACKAGED, *files, sep="\\n")
 """
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     names = "gin", "launch/__init__.py", "tasks/__init__.py"
