@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fidicl_jax import load_checkpoint
+from fidicl_jax import InputError, load_checkpoint, load_run
 from fidicl_jax.data.store import Store
 from tests.released import scenes
 from tests.released.comparing import assert_holds, stamps
@@ -52,6 +52,17 @@ def test_a_stopped_run_ends_as_the_releases_unbroken_one(release, fidicl, name):
     exported = json.loads((workdir / "training.json").read_text())["exported"]
     wanted["exported"].get("system", {}).pop("origin", None)  # the model's path, which has moved
     assert_holds(exported, wanted["exported"])
+    run = load_run(workdir)
+    best, again = map(load_checkpoint, (run.export, run.at(exported["step"])))
+    assert (again.fingerprint, again.record) == (best.fingerprint, best.record)
+
+
+def test_a_releases_checkpoint_is_exported_unless_it_lacks_its_system(release):
+    run = load_run("stopped/matched")
+    assert load_checkpoint(run.at(run.steps[-1])).record.fusion == "fid-matched"
+    run = load_run("stopped/heads")
+    with pytest.raises(InputError, match="finish the run first"):
+        run.at(run.steps[-1])
 
 
 def test_a_stopped_run_with_dropout_and_a_users_method_resumes(release, fidicl):
