@@ -25,7 +25,7 @@ from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.task import Item, Task, labelled
+from fidicl_jax.predict.task import FewShotTask, Item, labelled
 
 _SOURCE = "the training set"
 
@@ -314,7 +314,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         choices, params = [] if classes is None else read_labels(classes, "choices"), self._params()
         shots, values, columns = self._shots(X, y, prompt, choices)
         names = [as_text(choice) for choice in choices or columns]
-        task = Task.build(
+        task = FewShotTask.build(
             [*shots.values()], names, source=_SOURCE, multi_label=several, rows=[*shots]
         )
         predictor = Predictor.fit(self._checkpoint(self.model, self.dtype), task, prompt, settings)

@@ -20,7 +20,7 @@ from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
 from fidicl_jax.predict.self_check import SelfCheck, self_check
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.support_set import TaskSupports
-from fidicl_jax.predict.task import Item, Task, clean_choices
+from fidicl_jax.predict.task import FewShotTask, Item, clean_choices
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Predictor:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        task: Task,
+        task: FewShotTask,
         prompt: Prompt,
         resolved: Settings,
         state: State | None = None,
@@ -61,7 +61,7 @@ class Predictor:
 
     @classmethod
     def fit(
-        cls, checkpoint: Checkpoint, task: Task, prompt: Prompt, settings: Settings
+        cls, checkpoint: Checkpoint, task: FewShotTask, prompt: Prompt, settings: Settings
     ) -> "Predictor":
         """Resolves the settings, suits the prompt to the learner, fits it, and logs a report."""
         resolved = settings.resolve(checkpoint, task)
@@ -71,7 +71,7 @@ class Predictor:
 
     def extended(
         self,
-        task: Task,
+        task: FewShotTask,
         descriptions: Mapping[str, str],
         priors: Mapping[str, float] | str | None,
     ) -> "Predictor":

@@ -18,7 +18,7 @@ from fidicl_jax.learners.base import Learner
 from fidicl_jax.learners.tuning import BASELINES, tuning_for
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
-from fidicl_jax.predict.task import Task
+from fidicl_jax.predict.task import FewShotTask
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Settings:
         elif self.priors is not None and str(self.priors) != UNIFORM:
             raise InputError(f"priors are {UNIFORM}, or each class's name with its share")
 
-    def log_priors(self, task: Task) -> Float[np.ndarray, " classes"] | None:
+    def log_priors(self, task: FewShotTask) -> Float[np.ndarray, " classes"] | None:
         """Returns the log of each class's given share, or None if no priors were given."""
         if self.priors is None:
             return None
@@ -77,7 +77,7 @@ class Settings:
             raise InputError(f"the priors give no share for {quote(lacking[0])}")
         return np.log([given[name] for name in task.classes])
 
-    def resolve(self, checkpoint: Checkpoint, task: Task) -> "Settings":
+    def resolve(self, checkpoint: Checkpoint, task: FewShotTask) -> "Settings":
         """Fills in every setting, and says which method it is and why."""
         fusion, why = self._choose_learner(checkpoint, task)
         log.info("Using %s: %s.", "the readout" if fusion == READOUT else fusion, why)
@@ -109,7 +109,7 @@ class Settings:
             tuning = tuning_for(self.fusion, {**(self.tuning or {}), "length_normalize": normalize})
         return registry.make_learner(self.fusion, replace(checkpoint, record=record), tuning=tuning)
 
-    def _choose_learner(self, checkpoint: Checkpoint, task: Task) -> tuple[str, str]:
+    def _choose_learner(self, checkpoint: Checkpoint, task: FewShotTask) -> tuple[str, str]:
         """Returns the name of a learner that suits the task, and the reason for it."""
         name, reason = self.fusion, "it was asked for"
         needs_readout = task.multi_label or self.priors is not None

@@ -18,7 +18,7 @@ from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 FORMAT = "fidicl-classifier"
 FORMAT_VERSION = 2
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 
     model: str
     fingerprint: str
-    task: Task
+    task: FewShotTask
     prompt: Prompt
     settings: Settings
     state: State  # the learner's own arrays
@@ -122,7 +122,7 @@ def from_bytes(data: bytes, path: str) -> Saved:
         return Saved(
             saved["model"],
             saved["fingerprint"],
-            Task(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
+            FewShotTask(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
             Prompt(**saved["prompt"]),
             Settings(**saved["settings"]),
             arrays,

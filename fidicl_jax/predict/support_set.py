@@ -12,14 +12,14 @@ from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.predict.prompt import Prompter, Tally
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 
 @dataclass(frozen=True)
 class TaskSupports:
     """The `SupportSet` of a user's task."""
 
-    task: Task
+    task: FewShotTask
     prompter: Prompter
     tokenize: Callable[[Item, Tally], Example | None]
     log_priors: Float[np.ndarray, " classes"] | None

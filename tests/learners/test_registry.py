@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from fidicl_jax import FewShotClassifier, InputError, add_learner, add_method
+from fidicl_jax import FewShotClassifier, InputError, add_learner, add_method, predict_file
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.examples import Example
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.learners import registry
 from fidicl_jax.model.record import Record
-from fidicl_jax.predict.journal import Journal
-from fidicl_jax.predict.task import Item
 from tests import stores
 
 EXAMPLE = Path(__file__).parents[2] / "examples/prototypes.py"
@@ -37,13 +36,21 @@ def constant(scores):
     return lambda checkpoint: lambda shots: lambda queries: (scores for _ in queries)
 
 
-def test_the_example_predicts_alike_from_the_command_the_class_and_its_files(tiny_folder):
+def write_files(*queries):
     rows = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, LABELS, strict=True))
     Path("s.csv").write_text(f"text,label\n{rows}")
-    Path("q.csv").write_text("text\nlove\nhate\n")
+    Path("q.csv").write_text("\n".join(["text", *queries]))
+
+
+def written_rows():
+    return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+
+
+def test_the_example_predicts_alike_from_the_command_the_class_and_its_files(tiny_folder):
+    write_files(*QUERIES)
     flags = f"--support s.csv --queries q.csv --output out.jsonl --model {tiny_folder}"
     assert main(["predict", *flags.split(), "--fusion=prototypes", f"--module={EXAMPLE}"]) == 0
-    written = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    written = written_rows()
     assert [row["prediction"] for row in written] == ["good", "bad"]
     expected = [[row["probabilities"][name] for name in ("bad", "good")] for row in written]
 
@@ -52,7 +59,9 @@ def test_the_example_predicts_alike_from_the_command_the_class_and_its_files(tin
     for classifier in (fitted, FewShotClassifier.load("saved"), pickle.loads(pickle.dumps(fitted))):
         assert classifier.fusion_ == "prototypes" and classifier.self_check_ is None
         np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected, atol=1e-4)
-    assert fitted.partial_fit(["Paris"], ["city"]).predict(["Paris"]).tolist() == ["city"]
+    assert fitted.partial_fit(["Paris", "Paris Paris"], ["city"] * 2).predict(
+        ["Paris"]
+    ).tolist() == ["city"]
     with pytest.raises(InputError, match="only the readout explains itself, not prototypes"):
         fitted.explain(QUERIES)
     registry.FACTORIES.clear()
@@ -78,14 +87,29 @@ def test_the_example_is_evaluated_and_an_edit_does_not_join_its_results(
     assert "the hash of the method prototypes" in " ".join(capsys.readouterr().err.split())
 
 
-def test_a_journal_resumes_only_under_the_same_code():
-    item = Item("row 1", {"text": "a"})
-    for first in (1, 1, 2):
-        add_learner("mine", constant([first, 0]))
-        journal = Journal(Path("out.csv"), b"", "mine")
-        if not journal.path.exists():
-            journal.add([(item, {})])
-        assert journal.resume([item]) == (first == 1)
+@pytest.mark.parametrize(("then", "expected"), [(1, "ggg"), (-1, "bbb")])
+def test_a_journal_resumes_only_under_the_same_code(tiny_folder, caplog, then, expected):
+    def register(good):
+        def score(queries):
+            for number, _ in enumerate(queries):
+                if number == 2 and Path("stop").exists():
+                    raise KeyboardInterrupt
+                yield [0, good]
+
+        add_learner("mine", lambda checkpoint: lambda shots: score)
+
+    write_files("a", "b", "c")
+    job = {"support": "s.csv", "queries": "q.csv", "output": "out.jsonl", "fusion": "mine"}
+    register(1)
+    Path("stop").touch()
+    with pytest.raises(KeyboardInterrupt):
+        predict_file(model=tiny_folder, **job)
+    Path("stop").unlink()
+    register(then)
+    with caplog.at_level("INFO", "fidicl_jax"):
+        predict_file(model=tiny_folder, **job)
+    assert ("Resuming: 2 of 3" in caplog.text) == (then == 1)
+    assert "".join(row["prediction"][0] for row in written_rows()) == expected
 
 
 def test_using_the_example_leaves_its_identity_alone(checkpoint):
@@ -156,3 +180,14 @@ def test_a_learners_mistake_is_named(tiny_folder, factory, cause):
 def test_what_auto_stands_for(checkpoint, trained_for, options, expected):
     checkpoint = replace(checkpoint, record=Record(fusion=trained_for))
     assert registry.resolve_auto(checkpoint, **options).name == expected
+
+
+def test_a_saved_readout_that_lacks_an_array_is_refused(tiny_folder):
+    FewShotClassifier(tiny_folder).fit(TEXTS, LABELS).save("saved")
+    arrays = load_file("saved")
+    assert arrays["fit/centre"].shape == arrays["evidence/shot_features"].shape[1:]
+    assert arrays["fit/centre"].shape[0] == 7 and "fit/frequency" in arrays
+    del arrays["fit/liking"]
+    save_file(arrays, "saved")
+    with pytest.raises(InputError, match="damaged"):
+        FewShotClassifier.load("saved")

@@ -13,7 +13,7 @@ from fidicl_jax.learners.readout.linear import Linear
 _STORED_NAMES = {"name_score_mean": "liking", "prior_logits": "frequency"}
 _FIELDS = {stored: field for field, stored in _STORED_NAMES.items()}
 # Format 2 gives these a last two axes of [blocks, width], so blocks of unequal widths need another.
-_BY_BLOCK = ("shot_features", "name_features", "centre", "scale")
+_BY_BLOCK = ("evidence/shot_features", "evidence/name_features", "fit/centre", "fit/scale")
 
 
 def to_state(blocks: Sequence[Block], *, evidence: Evidence, fit: Fit | None = None) -> State:
@@ -21,8 +21,9 @@ def to_state(blocks: Sequence[Block], *, evidence: Evidence, fit: Fit | None = N
     state = {}
     for part, arrays in (("evidence", evidence._asdict()), ("fit", fit.arrays() if fit else {})):
         for field, array in arrays.items():
-            shape = (*array.shape[:-1], len(blocks), -1) if field in _BY_BLOCK else array.shape
-            state[f"{part}/{_STORED_NAMES.get(field, field)}"] = array.reshape(shape)
+            name = f"{part}/{_STORED_NAMES.get(field, field)}"
+            shape = (*array.shape[:-1], len(blocks), -1) if name in _BY_BLOCK else array.shape
+            state[name] = array.reshape(shape)
     return state
 
 
@@ -34,13 +35,15 @@ def from_state(
     width = sum(block.width for block in blocks)
     try:
         for name, array in state.items():
-            part, field = name.split("/")
-            shape = (*array.shape[:-2], width) if field in _BY_BLOCK else array.shape
+            part, _, field = name.partition("/")
+            shape = (*array.shape[:-2], width) if name in _BY_BLOCK else array.shape
             parts[part][_FIELDS.get(field, field)] = array.reshape(shape)
         return (
             Evidence(**parts["evidence"]) if "evidence" in parts else None,
             Fit(blocks, **parts["fit"]) if "fit" in parts else None,
-            Linear(**parts["linear"]) if "linear" in parts else None,
+            Linear._make(parts["linear"][name] for name in Linear._fields)
+            if "linear" in parts
+            else None,
         )
-    except (TypeError, ValueError):
+    except (KeyError, TypeError, ValueError):
         raise InputError("the saved classifier's readout is damaged; fit it again") from None
