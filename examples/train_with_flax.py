@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import optax
 from flax import nnx
+from jax import Array
 
 import fidicl_jax as fi
 
@@ -23,7 +24,9 @@ def tokenize(texts: list[str], length: int) -> np.ndarray:
 
 
 @nnx.jit
-def train_step(model, optimizer, shots, queries, targets):
+def train_step(
+    model: fi.T5, optimizer: nnx.Optimizer, shots: Array, queries: Array, targets: Array
+) -> Array:
     loss, grads = nnx.value_and_grad(fi.fid_loss)(model, shots, queries, targets)
     optimizer.update(model, grads)
     return loss

@@ -45,13 +45,16 @@ _TEXT_COLUMN = dict(zip(RECASTS, ("sentence1", "inputs", "tokens"), strict=True)
 copyreg.pickle(dotgetter, lambda getter: (dotgetter, (getter.path,)))
 
 
-class Annotated(NamedTuple):
+class AnnotatedSplits(NamedTuple):
     splits: Mapping[str, datasets.Dataset]
     schema: Schema
 
 
 class AnnotatedSource(TextSource):
-    """`kind` is tasksource's task type. An instruction offers `offered` labels, or all."""
+    """Rows that a tasksource annotation has put in standard columns, rendered by a recast.
+
+    `kind` is tasksource's task type. An instruction offers `offered` labels, or all if it is None.
+    """
 
     def __init__(
         self, dataset: str, kind: str, recast: str, splits: Sequence[str], offered: int | None
@@ -62,11 +65,11 @@ class AnnotatedSource(TextSource):
         self._recast, self._schema = RECASTS[kind][recast], Schema(offered=offered)
 
     @abc.abstractmethod
-    def load(self) -> Annotated:
-        """Called often, so it keeps its result."""
+    def load(self) -> AnnotatedSplits:
+        """Returns the annotated splits. It is called often, so it must cache them."""
 
     def version(self, split: str) -> str:
-        """A digest of the annotated rows, as no hash of a function sees all that it calls."""
+        """Returns a hash of the annotated rows, as no hash of a function sees all it calls."""
         splits, schema = self.load()
         digest = hashlib.sha256(f"({self.template!r}, {text_of(schema)})".encode())
         for batch in splits[split].iter(1_000):
@@ -89,7 +92,7 @@ class _OwnSource(AnnotatedSource):
         # All labels are offered: accuracy among a sample of them would flatter the model.
         super().__init__(name, _kind(annotation), recast, list(files or SPLITS), offered=None)
         self._annotation, self._files = annotation, files
-        self._loaded: dict[str, Annotated] = {}
+        self._loaded: dict[str, AnnotatedSplits] = {}
 
     def own_files(self) -> Sequence[Path] | None:
         if self._files:
@@ -99,7 +102,7 @@ class _OwnSource(AnnotatedSource):
     def on_hub(self, split: str) -> Sequence[HubSet]:
         return [] if self._files else hub_sets(self._annotation)
 
-    def load(self) -> Annotated:
+    def load(self) -> AnnotatedSplits:
         for path in self._files.values():
             if not path.is_file():
                 raise InputError(f"{path}: no such file")
@@ -111,7 +114,7 @@ class _OwnSource(AnnotatedSource):
                 self._loaded = {version: self._annotate()}
         return self._loaded[version]
 
-    def _annotate(self) -> Annotated:
+    def _annotate(self) -> AnnotatedSplits:
         if not self._files:
             return annotate_hub(self.dataset, self._annotation)
         return annotate_files(self._annotation, self._files, self.splits)
@@ -146,8 +149,8 @@ def _from_mapping(given: Any) -> tasksource.Preprocessing:
     if (kind := str(arguments.pop("type", ""))) not in RECASTS:
         raise unknown("annotation type", kind, RECASTS)
     known = [field.name for field in dataclasses.fields(getattr(tasksource, kind))]
-    if strangers := arguments.keys() - set(known):
-        raise unknown(f"{kind} argument", str(min(strangers, key=str)), known)
+    if surplus := arguments.keys() - set(known):
+        raise unknown(f"{kind} argument", str(min(surplus, key=str)), known)
     return getattr(tasksource, kind)(**arguments)
 
 
@@ -195,7 +198,7 @@ def _load_options(annotation: tasksource.Preprocessing) -> dict[str, Any]:
 
 
 def _repository(annotation: tasksource.Preprocessing) -> HubSet | None:
-    """None for a file format's name, or a folder, which `datasets` reads in place of the Hub."""
+    """Returns its Hub data set, or None if it names a file format or a local folder."""
     name, options = annotation.dataset_name, _load_options(annotation)
     if name in RAW_BUILDERS or Path(name).is_dir():
         return None
@@ -203,7 +206,7 @@ def _repository(annotation: tasksource.Preprocessing) -> HubSet | None:
 
 
 def _linked(annotation: tasksource.Preprocessing) -> list[HubSet]:
-    """The data sets whose files its options name."""
+    """Returns the Hub data sets whose files its options name."""
     found = dict.fromkeys(_HUB_URL.findall(str(_load_options(annotation))))
     return [HubSet(repo, None, unquote(revision) or "main") for repo, revision in found]
 
@@ -212,7 +215,7 @@ def hub_sets(annotation: tasksource.Preprocessing) -> list[HubSet]:
     return [*filter(None, [_repository(annotation)]), *_linked(annotation)]
 
 
-def annotate_hub(task: str, annotation: tasksource.Preprocessing) -> Annotated:
+def annotate_hub(task: str, annotation: tasksource.Preprocessing) -> AnnotatedSplits:
     """Loads as `tasksource.load_task` does, which cannot be told to keep every choice."""
     commits = {data.repo: data.commit() for data in _linked(annotation)}
     for linked in _linked(annotation):
@@ -232,17 +235,17 @@ def annotate_files(
     files: Mapping[str, Path],
     wanted: Sequence[str] = SPLITS,
     class_names: Mapping[str, list[str]] = {},
-) -> Annotated:
+) -> AnnotatedSplits:
     raw = datasets.DatasetDict({split: _table(path, class_names) for split, path in files.items()})
     if "train" in raw:
         return _annotate(annotation, raw, SPLITS, wanted)
     raw["train"] = raw.pop("validation")  # the library insists on a train split
     splits, schema = _annotate(annotation, raw, SPLITS, ["train"])
-    return Annotated({"validation": splits["train"]}, schema)
+    return AnnotatedSplits({"validation": splits["train"]}, schema)
 
 
 def _table(path: Path, class_names: Mapping[str, list[str]]) -> datasets.Dataset:
-    """A memory-mapped copy. `datasets` finds it again by the generator's arguments."""
+    """Returns a memory-mapped copy of a file, which `datasets` caches by its version."""
     arguments = {"path": str(path), "version": (files_version([path]), LIBRARY_VERSION)}
     folder = str(cache_dir() / "rows")
     with naming_full_disk(folder):
@@ -268,8 +271,8 @@ def _annotate(
     raw: datasets.DatasetDict,
     names: Sequence[str | None],
     wanted: Sequence[str],
-) -> Annotated:
-    """`names` are the source's names for train, validation and perhaps test."""
+) -> AnnotatedSplits:
+    """Applies an annotation. `names` are the raw names of train, validation and perhaps test."""
     raw, kind = annotation.pre_process(raw), _kind(annotation)
     train, validation, *rest = (raw.get(name) for name in names)
     if train is None:  # the library too trains on validation, or else on the only split
@@ -293,7 +296,7 @@ def _annotate(
     splits = plain(chosen, MAX_ROWS, MAX_ROWS, pre_processed=True, **options)
     if (column := _TEXT_COLUMN[kind]) not in splits["train"].features:
         raise InputError(f"there is no column named {column}; give the annotation's `{column}`")
-    return Annotated(splits, Schema(_label_names(splits["train"], kind), annotation.question))
+    return AnnotatedSplits(splits, Schema(_label_names(splits["train"], kind), annotation.question))
 
 
 def _label_names(rows: datasets.Dataset, kind: str) -> list[str]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from random import Random
 
 from fidicl_jax.data import paper
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.data.store import ANY_SEED, SupportSets
 from fidicl_jax.errors import InputError
 from fidicl_jax.tasks.hub import HubSet
 from fidicl_jax.tasks.registry import add_mixture, add_task
-from fidicl_jax.tasks.rows import RawRow, RawRows, files_version, in_mirror, mirror
+from fidicl_jax.tasks.rows import RawRow, RawRows, files_version, in_mirror
 from fidicl_jax.tasks.source import Text, TextSource, select
 
 HUB = "tasksource/bigbench"
@@ -18,7 +19,7 @@ _SUPPORT_ROWS = 32
 
 
 class BigBenchSource(TextSource):
-    """There is one support set, the head of the train split."""
+    """A BIG-bench task. Its one support set is the head of the train split."""
 
     built_in = True
 
@@ -64,7 +65,7 @@ class BigBenchSource(TextSource):
 
 
 def _read_task(path: Path) -> list[RawRow]:
-    """A `task.json`, in the columns and zero-shot form that the Hub has."""
+    """Reads a `task.json` into the columns and zero-shot form that the Hub has."""
     rng, rows = Random(0), []
     try:
         task = json.loads(path.read_bytes())

@@ -15,7 +15,7 @@ from fidicl_jax.tasks.source import Text, TextSource
 _LENGTHS = {"inputs": 1024, "targets": 256}
 
 
-class _Rows:
+class _StreamedSplit:
     """Streams a split. Its code could do anything, so only a pass tells its size and version."""
 
     def __init__(self, task: seqio.Task, split: str) -> None:
@@ -36,7 +36,7 @@ class _Rows:
             yield {name: self._text(example, name) for name in _LENGTHS} | {"choices": choices}
 
     def _text(self, example: dict[str, Any], name: str) -> str:
-        """Text, not the task's ids: its vocabulary need not be the model's."""
+        """Returns a feature as text, since the task's vocabulary need not be the model's."""
         if isinstance(text := example.get(f"{name}_pretokenized"), bytes):
             return text.decode().strip()
         return self.task.output_features[name].vocabulary.decode(example[name].tolist()).strip()
@@ -49,14 +49,14 @@ class ForeignSource(TextSource):
             raise InputError(f"{task.name} needs inputs, targets and a train or validation split")
         super().__init__(task.name, "seqio", splits=splits)
         self._task = task
-        self._rows: dict[str, _Rows] = {}
+        self._rows: dict[str, _StreamedSplit] = {}
 
     def version(self, split: str) -> str:
         return self.rows(split).version
 
-    def rows(self, split: str) -> _Rows:
+    def rows(self, split: str) -> _StreamedSplit:
         if split not in self._rows:
-            self._rows[split] = _Rows(self._task, split)
+            self._rows[split] = _StreamedSplit(self._task, split)
         return self._rows[split]
 
     def render(self, row: RawRow, rng: Random) -> Sequence[Text]:

@@ -32,7 +32,7 @@ _REASONS = {
 
 
 def held_out_reason(names: Iterable[str]) -> str | None:
-    """Why a task known by these names must not be trained on, or None if it may."""
+    """Returns why a task with these names must not be trained on, or None if it may."""
     spellings = [re.sub(r"[^a-z0-9]+", "_", f"_{name.lower()}_") for name in names]
     for reason, words in _REASONS.items():
         if any(f"_{word}_" in spelling for word in words.split() for spelling in spellings):

@@ -42,7 +42,7 @@ class Unreachable(InputError):
 
 
 class Cost(NamedTuple):
-    """In bytes."""
+    """The bytes that a build downloads, and that it writes to caches and to the store."""
 
     download: int = 0
     cache: int = 0
@@ -60,6 +60,7 @@ class Pins:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Makes this thread read Hub data sets at these commits, within the block."""
         token = _pins.set(self)
         try:
             yield
@@ -71,6 +72,8 @@ _pins = ContextVar("pins", default=Pins())  # noqa: B039  (outside a build, one 
 
 
 class HubSet(NamedTuple):
+    """A Hub data set, which is read at the commit that the `Pins` in use give it."""
+
     repo: str
     config: str | None = None
     default_revision: str = "main"
@@ -99,20 +102,20 @@ class HubSet(NamedTuple):
         return f"{self.repo}@{self.commit()} {self.config}"
 
     def files(self) -> dict[str, int]:
-        """The size of each file of the repository."""
+        """Returns the size of each file of the repository."""
         if not (path := _listing(self.repo, self.commit())).exists():
             _describe(self.repo, self.commit())
         return _read_listing(path)
 
     def cost(self) -> Cost:
-        """Of `load`, which fetches every split. A config's files are usually in its own folder."""
+        """Estimates `load`, which fetches every split. A config's files often have a folder."""
         files = self.files()
         own = [size for name, size in files.items() if name.startswith(f"{self.config}/")]
         size = sum(own or files.values())
         return Cost(size, (_DISK_PER_DOWNLOAD - 1) * size, size)
 
     def load(self, **options: Any) -> Any:
-        """Through `datasets`. Raises `Absent` or `Unreachable`."""
+        """Loads it through `datasets`. A failure raises `Absent` or `Unreachable`."""
         commit = self.commit()
         # When a request fails, `datasets` serves whichever revision it has in its cache.
         folder = Path(datasets.config.HF_DATASETS_CACHE, "commits", commit)
@@ -134,12 +137,12 @@ def _loaded(data: HubSet, _commit: str) -> datasets.DatasetDict:
 
 
 def folder_of(repo: str, commit: str) -> Path:
-    """For what has been fetched of a commit."""
+    """Returns the cache folder for what has been fetched of a commit."""
     return cache_dir() / "hub" / key_of(repo, commit)
 
 
 def get(url: str, headers: Mapping[str, str] = {}, **options: Any) -> Any:
-    """With the user's token, and the client's own retries and waits for a rate limit."""
+    """Sends a GET with the user's token, and the Hub client's retries and rate-limit waits."""
     response = http_backoff(
         "GET",
         url,
@@ -152,7 +155,7 @@ def get(url: str, headers: Mapping[str, str] = {}, **options: Any) -> Any:
 
 
 def _describe(repo: str, revision: str) -> str:
-    """Gives the commit, and keeps its files' sizes. `HfApi.dataset_info` would not retry."""
+    """Returns the commit, and caches its files' sizes. `HfApi.dataset_info` would not retry."""
     url = f"{constants.ENDPOINT}/api/datasets/{repo}/revision/{quote_url(revision, safe='')}"
     with asking(repo, cache_dir(), otherwise=Unreachable):
         try:
@@ -182,14 +185,14 @@ def _read_listing(path: Path) -> dict[str, int]:
 
 @contextmanager
 def asking(name: str, folder: str | Path, otherwise: type[InputError] = Absent) -> Iterator[None]:
-    """Tells what the Hub lacks from what failed on the way. `folder` is where it writes."""
+    """Turns the block's errors into `Absent`, `Unreachable`, or a fault of writing to `folder`."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # the Hub, its client and each file format have their own
         raise_if_passing(error, name, folder)
-        if any(isinstance(one, _REFUSALS) for one in _chain(error)):
+        if any(isinstance(cause, _REFUSALS) for cause in _chain(error)):
             why = "the Hub has no such data set, or it is gated or private and needs HF_TOKEN"
         elif "scripts are no longer supported" in str(error):
             why = "the Hub has it as a script, which `datasets` cannot run"
@@ -202,23 +205,24 @@ def asking(name: str, folder: str | Path, otherwise: type[InputError] = Absent) 
 
 def raise_if_passing(error: BaseException, name: str, folder: str | Path) -> None:
     """Raises a failed request or a fault of this machine behind `error`, however it is wrapped."""
-    for one in _chain(error):
-        full = getattr(one, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if full or re.search("Not enough disk space|No space left on device", str(one)):
-            code = getattr(one, "errno", None) or errno.ENOSPC
-            raise OSError(code, os.strerror(code), getattr(one, "filename", None) or str(folder))
-    for one in reversed(_chain(error)):  # the first cause says most
-        if why := _failure(one):
+    for cause in _chain(error):
+        full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if full or re.search("Not enough disk space|No space left on device", str(cause)):
+            code = getattr(cause, "errno", None) or errno.ENOSPC
+            raise OSError(code, os.strerror(code), getattr(cause, "filename", None) or str(folder))
+    for cause in reversed(_chain(error)):  # the first cause says most
+        if why := _failure(cause):
             raise Unreachable(
                 f"cannot fetch {name}: {why}. What is built is kept, so run it again later"
             ) from error
-    for one in reversed(_chain(error)):
-        local = isinstance(one, OSError) and one.errno not in (None, errno.ENOENT)
-        if local or isinstance(one, MemoryError):
-            raise one
+    for cause in reversed(_chain(error)):
+        local = isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT)
+        if local or isinstance(cause, MemoryError):
+            raise cause
 
 
 def _failure(error: BaseException) -> str | None:
+    """Returns why a request failed, if `error` is a failure that may pass."""
     response = getattr(error, "response", None)
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
     kinds = {kind.__name__ for kind in type(error).__mro__}
@@ -242,7 +246,7 @@ def _failure(error: BaseException) -> str | None:
 
 
 def _ask_again(url: str) -> str | None:
-    """None if the file is gone. The host is not the Hub, so it gets no token."""
+    """Returns why `url` failed, or None if it is gone. Its host gets no Hub token."""
     seconds = constants.HF_HUB_DOWNLOAD_TIMEOUT
     try:
         with get_session().stream("GET", url, follow_redirects=True, timeout=seconds) as response:
@@ -255,10 +259,12 @@ def _ask_again(url: str) -> str | None:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """With the contexts that `raise ... from None` hides."""
+    """Returns the error and all its causes, with those that `raise ... from None` hides."""
     found = [error]
-    for one in found:
-        found += [link for link in (one.__cause__, one.__context__) if link and link not in found]
+    for cause in found:
+        found += [
+            link for link in (cause.__cause__, cause.__context__) if link and link not in found
+        ]
     return found
 
 

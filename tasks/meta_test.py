@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.data.store import SupportSets
 from fidicl_jax.data.tables import as_text, open_table
 from fidicl_jax.errors import InputError
@@ -14,15 +15,7 @@ from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks.hub import HubSet
 from fidicl_jax.tasks.p3 import P3Source, config_name
 from fidicl_jax.tasks.registry import add_mixture, add_task
-from fidicl_jax.tasks.rows import (
-    Absent,
-    FileRows,
-    RawRow,
-    RawRows,
-    files_version,
-    in_mirror,
-    mirror,
-)
+from fidicl_jax.tasks.rows import Absent, FileRows, RawRow, RawRows, files_version, in_mirror
 from fidicl_jax.tasks.source import select
 
 STORY_CLOZE = "story_cloze"
@@ -51,13 +44,9 @@ class HeldOutSource(P3Source):
     def __init__(self, config: str, task: str, template: str) -> None:
         self.facts = facts = paper.HELD_OUT[task]
         self.has_supports = template in facts.templates
-        splits = (
-            ["train"] * (task != STORY_CLOZE) + ["validation"] + ["support"] * self.has_supports
-        )
+        present = {"train": task != STORY_CLOZE, "validation": True, "support": self.has_supports}
+        splits = [split for split, is_there in present.items() if is_there]
         super().__init__(config, facts.dataset, task, template, splits=splits)
-
-    def is_mirrored(self) -> bool:
-        return False  # asked only of training tasks
 
     def stored_splits(self) -> Sequence[str]:
         return [split for split in self.splits if split != "train"]
@@ -121,10 +110,12 @@ def _read_supports(task: str, folder: Path | None, _version: str) -> _Supports:
     # Row numbers mean nothing in a sample of the split.
     if len(train) == facts.support_split_rows:
         lists = facts.support_rows
-        numbers = sorted({n for by_seed in lists.values() for one in by_seed.values() for n in one})
+        numbers = sorted(
+            {n for by_seed in lists.values() for rows in by_seed.values() for n in rows}
+        )
         found = dict(select(train, numbers))
         sets = {
-            shots: {seed: [numbers.index(n) for n in one] for seed, one in by_seed.items()}
+            shots: {seed: [numbers.index(n) for n in rows] for seed, rows in by_seed.items()}
             for shots, by_seed in lists.items()
         }
         return _Supports([found[number] for number in numbers], sets)

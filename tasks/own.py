@@ -1,7 +1,9 @@
 """Users' own tasks: a file or a Hub data set, with a template or a tasksource annotation."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -9,17 +11,20 @@ from typing import Any
 import seqio
 
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.tasks import registry
+from fidicl_jax.io import modules
+from fidicl_jax.tasks import catalog, registry
 from fidicl_jax.tasks.annotated import own_source
 from fidicl_jax.tasks.hub import HubSet
 from fidicl_jax.tasks.promptsource import SEPARATOR, PromptTemplate
 from fidicl_jax.tasks.rows import FileRows, RawRow, RawRows, files_version
 from fidicl_jax.tasks.source import Text, TextSource
 
-FILES: list[Path] = []  # of all the tasks that were added, for a study to watch
+_configured: set[str] = set()  # the names of the tasks of the config that is in use
 
 
 class TemplatedSource(TextSource):
+    """A user's files or Hub data set, rendered by a template."""
+
     def __init__(
         self,
         name: str,
@@ -78,17 +83,32 @@ def add_task(
     dataset: str | None = None,
     config: str | None = None,
 ) -> seqio.Task:
-    """Registers a task. Give a `template` (`input ||| target`) or a tasksource `annotation`.
+    """Registers a task of your own, in place of any that you added under that name before.
 
-    `train` and `validation` are files or, with a Hub `dataset` and a template, its splits' names.
-    `choices` is a list, or Jinja that gives `a ||| b`.
+    No data is read until the task is built or shown. A store builds it again if it has changed.
+
+    Args:
+        name: letters, digits and `_ . : #`.
+        template: Jinja over a row's columns, as in `{{ text }} ||| {{ label }}`. Give this or
+            `annotation`.
+        choices: the answers to rank, as a list or as Jinja that gives `a ||| b`.
+        annotation: a tasksource annotation, or a dictionary of its arguments and its `type`.
+        recast: how an annotation's rows become text.
+        train: a file or, with a Hub `dataset` and a template, the name of a split.
+        validation: the same, for the rows to evaluate on.
+        dataset: a data set on the Hugging Face Hub.
+        config: that data set's configuration.
+
+    Returns:
+        The seqio task.
+
+    Raises:
+        InputError: the name is a built-in task's or a mixture's, or the arguments do not agree.
     """
     if not re.fullmatch(r"[\w.:#]+", name):
         raise InputError(
             f"a task's name has only letters, digits and _ . : #, unlike {quote(name)}"
         )
-    if name in seqio.TaskRegistry.names() or name in seqio.MixtureRegistry.names():
-        raise InputError(f"there is already a task or a mixture named {name}")
     if (template is None) == (annotation is None):
         raise InputError(f"the task {name} needs either a template or an annotation")
     given = {split: at for split, at in {"train": train, "validation": validation}.items() if at}
@@ -97,10 +117,9 @@ def add_task(
     if dataset and Path(dataset).is_dir():  # `datasets` would go on serving its first copy
         raise InputError(f"{dataset} is a folder; name its files with train and validation")
     files = {} if dataset else {split: Path(path).absolute() for split, path in given.items()}
-    FILES.extend(files.values())
     if template is None:
         where: dict[str, Any] = {"files": files or None, "dataset": dataset, "config": config}
-        return registry.add_task(name, own_source(name, annotation, recast=recast, **where))
+        return _register(name, own_source(name, annotation, recast=recast, **where))
     if template.count(SEPARATOR) < 1:
         raise InputError(f"the template of {name} needs {SEPARATOR} between its input and target")
     if choices is not None and not isinstance(choices, str):
@@ -108,4 +127,42 @@ def add_task(
     splits = {split: str(given.get(split, split)) for split in given or ("train", "validation")}
     prompt = PromptTemplate(template, choices, strict=True)
     source = TemplatedSource(name, prompt, files, HubSet(dataset or "", config), splits)
-    return registry.add_task(name, source)
+    return _register(name, source)
+
+
+@contextmanager
+def configured(tasks: Iterable[Mapping[str, Any]]) -> Iterator[None]:
+    """Adds a config's tasks, given as the arguments of `add_task`, until the block ends."""
+    with modules.lock, ExitStack() as undo:
+        for arguments in tasks:
+            earlier = registry.find_task(name := arguments["name"])
+            undo.callback(_withdraw, add_task(**arguments), earlier)
+            _configured.add(name)
+            undo.callback(_configured.remove, name)
+        yield
+
+
+def files() -> list[Path]:
+    """Returns the files that the users' registered tasks read."""
+    sources = [seqio.TaskRegistry.get(name).source for name in seqio.TaskRegistry.names()]
+    ours = [source for source in sources if isinstance(source, TextSource)]
+    return [path for source in ours for path in source.own_files() or ()]
+
+
+def _register(name: str, source: TextSource) -> seqio.Task:
+    with modules.lock:
+        if name in (*registry.BUILT_IN, *catalog.mixture_names(), *_configured):
+            raise InputError(f"there is already a task or a mixture named {name}")
+        earlier = registry.find_task(name)
+        seqio.TaskRegistry.remove(name)
+        task = registry.add_task(name, source)
+        modules.on_unload(partial(_withdraw, task, earlier))
+        return task
+
+
+def _withdraw(task: seqio.Task, earlier: seqio.Task | None) -> None:
+    """Puts back the task that `task` replaced, unless it has been replaced in its turn."""
+    if registry.find_task(task.name) is task:
+        seqio.TaskRegistry.remove(task.name)
+        if earlier:
+            seqio.TaskRegistry.add_provider(task.name, earlier)

@@ -7,11 +7,12 @@ from random import Random
 from typing import Any
 
 from fidicl_jax.data import paper
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.tasks import promptsource
 from fidicl_jax.tasks.hub import Cost, HubSet
 from fidicl_jax.tasks.parquet import ParquetRows, files_of
 from fidicl_jax.tasks.registry import add_mixture, add_task
-from fidicl_jax.tasks.rows import FileRows, RawRow, RawRows, files_version, in_mirror, mirror
+from fidicl_jax.tasks.rows import FileRows, RawRow, RawRows, files_version, in_mirror
 from fidicl_jax.tasks.source import Text, TextSource
 
 P3 = "bigscience/P3"
@@ -24,7 +25,7 @@ def config_name(path: str, template: str) -> str:
 
 
 class P3Source(TextSource):
-    """`path` is the data set with any subset, as in `glue/mrpc`."""
+    """One data set under one template. `path` includes any subset, as in `glue/mrpc`."""
 
     built_in = True
 
@@ -61,7 +62,7 @@ class P3Source(TextSource):
         return FileRows(self.file(split)) if mirror() else self._hub_rows(split)
 
     def _hub_rows(self, split: str) -> ParquetRows:
-        """Not through `datasets`, which parses a card of 660 configs and fetches every split."""
+        """Reads Parquet directly: `datasets` would parse 660 configs and fetch every split."""
         return ParquetRows(HubSet(P3, self.config), split, _COLUMNS)
 
     def render(self, row: RawRow, rng: Random) -> Sequence[Text]:

@@ -23,15 +23,15 @@ _REQUEST_BYTES = 32 << 20
 _TEXT_PER_TOKEN_BYTE = 2  # about four characters make a token, which takes two bytes
 
 
-class _File(NamedTuple):
+class _HubFile(NamedTuple):
     repo: str
     url: str
     size: int
     folder: Path  # for its footer, and the row groups that have been fetched
 
 
-class _Group(NamedTuple):
-    file: _File
+class _RowGroup(NamedTuple):
+    file: _HubFile
     number: int
     rows: int
     span: range  # of bytes in the file
@@ -46,7 +46,7 @@ class _Group(NamedTuple):
 class _Remote(io.RawIOBase):
     """A file read by range requests. `span` is fetched in one, as Arrow would ask by column."""
 
-    def __init__(self, file: _File, span: range = range(0)) -> None:
+    def __init__(self, file: _HubFile, span: range = range(0)) -> None:
         self._file, self._at = file, 0
         self._start, self._held = 0, b""
         if span:
@@ -71,12 +71,12 @@ class _Remote(io.RawIOBase):
         self._held = response.content
 
 
-def files_of(data: HubSet, split: str) -> list[_File]:
-    """`<config>/<split>-*.parquet`, as `push_to_hub` lays a data set out."""
+def files_of(data: HubSet, split: str) -> list[_HubFile]:
+    """Returns the files `<config>/<split>-*.parquet`, as `push_to_hub` lays a data set out."""
     commit, prefix = data.commit(), f"{data.config}/{split}-"
     folder = hub.folder_of(data.repo, commit)
     files = [
-        _File(
+        _HubFile(
             data.repo,
             hf_hub_url(data.repo, name, repo_type="dataset", revision=commit),
             size,
@@ -91,7 +91,7 @@ def files_of(data: HubSet, split: str) -> list[_File]:
 
 
 @lru_cache(maxsize=16)
-def _footer(file: _File) -> pq.FileMetaData:
+def _footer(file: _HubFile) -> pq.FileMetaData:
     if not (path := file.folder / "footer").exists():
         with hub.asking(file.repo, file.folder, otherwise=Unreachable):
             footer = pq.read_metadata(_Remote(file))
@@ -102,7 +102,7 @@ def _footer(file: _File) -> pq.FileMetaData:
 
 
 class ParquetRows:
-    """Rows are numbered as in the whole split. Of `columns`, a file may lack some."""
+    """A split's rows, numbered across its files, with those of `columns` that a file has."""
 
     def __init__(self, data: HubSet, split: str, columns: Collection[str]) -> None:
         self._columns = columns
@@ -116,10 +116,10 @@ class ParquetRows:
         return (row for _, row in self.select(range(len(self))))
 
     def pool(self, count: int) -> Int[np.ndarray, " rows"]:
-        """The rows of the fewest evenly spaced row groups that hold `count` of them."""
+        """Returns the rows of the fewest evenly spaced row groups that hold `count` of them."""
         sizes, everything = np.diff(self._starts), np.arange(len(self._groups))
         spreads = (_spread(everything, n) for n in range(1, len(sizes) + 1))
-        chosen = next(one for one in spreads if sizes[one].sum() >= count)
+        chosen = next(groups for groups in spreads if sizes[groups].sum() >= count)
         if len(chosen) < _LEAST_GROUPS:
             files = {self._groups[index].file for index in chosen}
             near = np.flatnonzero([group.file in files for group in self._groups])
@@ -137,7 +137,7 @@ class ParquetRows:
         )
 
     def select(self, kept: Sequence[int]) -> Iterator[tuple[int, RawRow]]:
-        """`kept` is sorted."""
+        """Yields the rows with the sorted numbers `kept`, fetching their row groups as needed."""
         wanted = self._by_group(kept)
         for index, numbers in wanted.items():
             if not (path := self._groups[index].path).exists():
@@ -157,7 +157,7 @@ class ParquetRows:
         return {index: part for index, part in enumerate(parts) if len(part)}
 
     def _fetch(self, index: int, wanted: Collection[int]) -> None:
-        """Also the wanted groups that follow it in its file, since the Hub limits requests."""
+        """Caches a row group and the wanted ones that follow it, as the Hub limits requests."""
         run = [first := self._groups[index]]
         while index + len(run) in wanted:
             after = self._groups[index + len(run)]
@@ -169,32 +169,36 @@ class ParquetRows:
             remote = _Remote(first.file, range(first.span.start, run[-1].span.stop))
             file = pq.ParquetFile(remote, metadata=_footer(first.file), pre_buffer=False)
             columns = [name for name in file.schema_arrow.names if name in self._columns]
-            tables = [file.read_row_group(one.number, columns, use_threads=False) for one in run]
+            tables = [
+                file.read_row_group(group.number, columns, use_threads=False) for group in run
+            ]
         first.file.folder.mkdir(parents=True, exist_ok=True)
         for group, table in zip(run, tables, strict=True):
             with replacing(group.path) as temporary:
                 pq.write_table(table, temporary, compression="zstd")
 
-    def _groups_of(self, file: _File) -> Iterator[_Group]:
+    def _groups_of(self, file: _HubFile) -> Iterator[_RowGroup]:
         footer = _footer(file)
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
             chunks = [group.column(n) for n in range(group.num_columns)]
-            wanted = [one for one in chunks if one.path_in_schema.split(".")[0] in self._columns]
-            starts = [one.dictionary_page_offset or one.data_page_offset for one in chunks]
+            wanted = [
+                chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in self._columns
+            ]
+            starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
             stop = max(
-                at + one.total_compressed_size for at, one in zip(starts, chunks, strict=True)
+                at + chunk.total_compressed_size for at, chunk in zip(starts, chunks, strict=True)
             )
-            yield _Group(
+            yield _RowGroup(
                 file,
                 number,
                 group.num_rows,
                 range(min(starts), stop),
-                sum(one.total_compressed_size for one in wanted),
-                sum(one.total_uncompressed_size for one in wanted),
+                sum(chunk.total_compressed_size for chunk in wanted),
+                sum(chunk.total_uncompressed_size for chunk in wanted),
             )
 
 
 def _spread(values: Int[np.ndarray, " values"], count: int) -> Int[np.ndarray, " count"]:
-    """The middle value of each of `count` equal parts."""
+    """Returns the middle value of each of `count` equal parts."""
     return values[(2 * np.arange(count) + 1) * len(values) // (2 * count)]

@@ -17,13 +17,14 @@ import jinja2
 import yaml
 from jinja2.runtime import Context
 
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.data.store import file_hash
 from fidicl_jax.data.templates import Sandbox, Template
 from fidicl_jax.errors import InputError, quote, unknown
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.identity import text_of
 from fidicl_jax.io.paths import cache_dir
-from fidicl_jax.tasks.rows import RawRow, mirror
+from fidicl_jax.tasks.rows import RawRow
 from fidicl_jax.tasks.source import Text
 
 ARCHIVE = "promptsource==0.2.3"
@@ -81,17 +82,17 @@ class PromptTemplate:
     strict: bool = False
 
     def __str__(self) -> str:
-        """A part of its token files' keys."""
+        """Returns the text by which it counts in its token files' keys."""
         return text_of(self)
 
     @property
     def variables(self) -> list[str]:
         sources = filter(None, (self.jinja, self.answer_choices))
-        names = {name for one in sources for name in _compile(one, strict=self.strict).variables}
+        names = {name for text in sources for name in _compile(text, strict=self.strict).variables}
         return sorted(names - {"answer_choices"})
 
     def render(self, row: RawRow, rng: random.Random) -> Text | None:
-        """None where the template does not apply, or the label is hidden."""
+        """Renders a row, or returns None if the template does not apply or the label is hidden."""
         if "answer_choices" in row:
             raise InputError("a column may not be named answer_choices")
         values = {
@@ -128,7 +129,7 @@ for _tag in ("!Template", "!TemplateMetadata"):
 
 
 def templates(dataset: str) -> dict[str, PromptTemplate]:
-    """By name. `dataset` includes any subset, as in `super_glue/copa`."""
+    """Returns a data set's templates by name. It includes any subset, as in `super_glue/copa`."""
     relative = f"templates/{dataset}/templates.yaml"
     if (folder := mirror()) and (folder / relative).exists():
         return _parse((folder / relative).read_bytes())
@@ -146,7 +147,9 @@ def template(dataset: str, name: str) -> PromptTemplate:
 @cache
 def _parse(content: bytes) -> dict[str, PromptTemplate]:
     entries = yaml.load(content, _Loader)["templates"].values()
-    return {one["name"]: PromptTemplate(one["jinja"], one["answer_choices"]) for one in entries}
+    return {
+        entry["name"]: PromptTemplate(entry["jinja"], entry["answer_choices"]) for entry in entries
+    }
 
 
 @cache
@@ -164,23 +167,13 @@ def _archive_files(path: Path) -> dict[str, bytes]:
 
 
 def _download(path: Path) -> None:
-    """Through pip, which knows the user's package index, and checks the hash before unpacking."""
+    """Fetches the archive with pip, which knows the user's index and checks the hash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, replacing(path) as temporary:
         wanted = Path(scratch, "requirements.txt")
         wanted.write_text(f"{ARCHIVE} --hash=sha256:{ARCHIVE_HASH}")
-        flags = ["--no-deps", "--ignore-requires-python", "--no-binary", "promptsource"]
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            *flags,
-            "-r",
-            str(wanted),
-            "-d",
-            scratch,
-        ]
+        command = [sys.executable, "-m", "pip", "download", "-r", str(wanted), "-d", scratch]
+        command += ["--no-deps", "--ignore-requires-python", "--no-binary", "promptsource"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2]

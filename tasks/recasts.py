@@ -35,6 +35,7 @@ class Schema(NamedTuple):
 
 
 def classify(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Asks for the text's label, in an instruction that offers some of the labels."""
     gold, text = schema.name(row["labels"]), _text(row, schema.question)
     if not (gold and text):
         return []
@@ -44,7 +45,7 @@ def classify(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
 
 
 def bare_choice(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
-    """The prompt does not list the options."""
+    """Renders a multiple-choice row without listing its options in the prompt."""
     index = row["labels"]
     if schema.labels:  # such as A to D, and perhaps a hidden one that takes up a number
         index = schema.classes.index(name) if (name := schema.name(index)) else None
@@ -66,6 +67,7 @@ def bare_choice(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
 
 
 def choose(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Renders a multiple-choice row, with lettered options unless the prompt has them all."""
     return [_listed(*text) for text in bare_choice(row, schema, rng)]
 
 
@@ -79,7 +81,7 @@ def _listed(prompt: str, gold: str, options: Sequence[str]) -> Text:
 
 
 def _tagged(row: RawRow, schema: Schema) -> tuple[list[str], list[str]]:
-    """No tags if any is hidden."""
+    """Returns a row's tokens and tags, with no tags if any is hidden."""
     tokens, labels = row["tokens"] or [], row["labels"] or []
     tags = [label if isinstance(label, str) else schema.name(label) for label in labels]
     if not (tags and all(tags)):
@@ -90,7 +92,7 @@ def _tagged(row: RawRow, schema: Schema) -> tuple[list[str], list[str]]:
 
 
 def bare_tags(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
-    """For a head: the words, and the number of each one's tag."""
+    """Renders the words as the input and their tags' numbers as the target, for a task head."""
     tokens, tags = _tagged(row, schema)
     words = " ".join("_".join(as_text(token).split()) or "_" for token in tokens)
     numbers = " ".join(str(schema.classes.index(name)) for name in tags if name in schema.classes)
@@ -98,6 +100,7 @@ def bare_tags(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
 
 
 def tag(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Asks for each word to be copied with its tag."""
     tokens, tags = _tagged(row, schema)
     if not tags:
         return []
@@ -108,7 +111,7 @@ def tag(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
 
 
 def entail(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
-    """Zero-shot NLI. Half of the hypotheses name the gold label, and half another."""
+    """Recasts classification as NLI. Half of the hypotheses name the gold label."""
     gold, text = schema.name(row["labels"]), _text(row, schema.question)
     others = [name for name in schema.classes if name != gold]
     if not (gold and text and others):
@@ -119,7 +122,7 @@ def entail(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
 
 
 def bare(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
-    """With no instruction, so that only the shots or a head tell what the task is."""
+    """Renders the text with no instruction, so that only shots or a head tell the task."""
     gold, text = schema.name(row["labels"]), _text(row, None)
     return [Text(text, gold, schema.classes)] if gold and text else []
 
@@ -133,7 +136,7 @@ RECASTS: dict[str, dict[str, Callable[[RawRow, Schema, Random], list[Text]]]] = 
 
 
 def _offer(needed: list[str], pool: Sequence[str], count: int | None, rng: Random) -> list[str]:
-    """`needed`, topped up to `count` from `pool`, in an order that gives nothing away."""
+    """Returns `needed`, topped up to `count` from `pool`, in a random order."""
     others = [name for name in pool if name not in needed]
     spare = len(others) if count is None else max(0, min(count - len(needed), len(others)))
     options = needed + rng.sample(others, spare)

@@ -1,7 +1,8 @@
 """Makes seqio tasks and mixtures of text sources."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -57,9 +58,16 @@ FEATURES = {
     "inputs": seqio.Feature(_VOCABULARY, add_eos=False),
     "targets": seqio.Feature(_VOCABULARY, add_eos=True),
 }
+BUILT_IN: set[str] = set()  # the names of the package's own tasks and mixtures
+
+
+def find_task(name: str) -> seqio.Task | None:
+    """Returns the task that is registered under `name`, if there is one."""
+    return seqio.TaskRegistry.get(name) if name in seqio.TaskRegistry.names() else None
 
 
 def add_task(name: str, source: TextSource) -> seqio.Task:
+    """Registers a seqio task that tokenises the source's text."""
     steps = [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim]
     task = seqio.Task(name, source, FEATURES, steps)
     seqio.TaskRegistry.add_provider(name, task)
@@ -67,13 +75,31 @@ def add_task(name: str, source: TextSource) -> seqio.Task:
 
 
 def add_mixture(name: str, members: Sequence[Any], rate: Any = 1.0) -> seqio.Mixture:
-    """`members` are tasks, mixtures or their names. `rate` may be `by_capped_size`."""
+    """Registers a mixture of tasks, mixtures or their names. `rate` may be `by_capped_size`."""
     return seqio.MixtureRegistry.add(name, members, default_rate=rate)
 
 
-def by_capped_size(task: seqio.Task) -> float:
-    """tasksource's sampling rule, as a seqio rate."""
+@contextmanager
+def replacing_names() -> Iterator[None]:
+    """Lets seqio register a user's name again, which it refuses, so that a module can run twice."""
+    base = seqio.DatasetProviderRegistry
+    original = vars(base)["add_provider"]
+
+    def add_provider(registry: Any, name: str, provider: Any) -> None:
+        if name not in BUILT_IN:
+            registry.remove(name)
+        original.__func__(registry, name, provider)
+
+    base.add_provider = classmethod(add_provider)
     try:
-        return capped_size(task.num_input_examples("train"))
+        yield
+    finally:
+        base.add_provider = original
+
+
+def by_capped_size(task: seqio.Task) -> float:
+    """Returns the task's seqio rate under tasksource's sampling rule."""
+    try:
+        return capped_size((find_task(task.name) or task).num_input_examples("train"))
     except Absent:
         return 0.0

@@ -1,11 +1,11 @@
 """Where raw rows come from: a local mirror or a user's file. `hub.py` has the Hub."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.data.store import file_hash
 from fidicl_jax.data.tables import open_table
 from fidicl_jax.errors import InputError
@@ -29,16 +29,8 @@ class Absent(InputError):
         return f"{self.dataset} is absent: {self.remedy}"
 
 
-def mirror() -> Path | None:
-    """Read at each use, so that registering tasks does not fix where their data is."""
-    folder = os.environ.get("FIDICL_DATA_DIR")
-    if folder and not Path(folder).is_dir():
-        raise InputError(f"the data folder {folder} does not exist")
-    return Path(folder) if folder else None
-
-
 def in_mirror(dataset: str, relative: str) -> Path:
-    """A file of the mirror, which must be set."""
+    """Returns a path in the mirror, or raises `Absent` for `dataset` if it is not there."""
     path = Path(mirror() or "", relative)
     if not path.exists():
         folder = relative.partition("/")[0]
@@ -47,6 +39,7 @@ def in_mirror(dataset: str, relative: str) -> Path:
 
 
 def files_version(paths: Iterable[Path]) -> str:
+    """Returns the hashes of the files' contents."""
     return " ".join(_hash(path, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in paths)
 
 

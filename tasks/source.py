@@ -3,6 +3,7 @@
 import abc
 import random
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,7 +40,6 @@ class TextSource(seqio.DataSource):
 
     `dataset` and `template` name the task in results. `caps` bounds a split's rows. With
     `symbols`, episodes replace the labels by arbitrary words, so inputs must not name them.
-    Instances go to worker processes through cloudpickle.
     """
 
     built_in = False  # so that its name alone says how its rows are rendered
@@ -59,43 +59,44 @@ class TextSource(seqio.DataSource):
 
     @abc.abstractmethod
     def version(self, split: str) -> str:
-        """Changes whenever the split's rows or their rendering may. Raises `Absent`."""
+        """Returns text that changes whenever the split's examples may. It may raise `Absent`."""
 
     @abc.abstractmethod
     def rows(self, split: str) -> RawRows:
-        """Raises `Absent`."""
+        """Returns the split's raw rows. It may raise `Absent`."""
 
     @abc.abstractmethod
     def render(self, row: RawRow, rng: random.Random) -> Sequence[Text]:
-        """Nothing for a row to skip. All chance comes from `rng`, which is seeded by the row."""
+        """Returns a row's examples, or none to skip it. `rng` is seeded by the row's number."""
 
     def is_mirrored(self) -> bool:
         """Whether the mirror holds the task, judged without opening a file."""
         return False
 
     def own_files(self) -> Sequence[Path] | None:
-        """All that it reads besides the mirror and `on_hub`, or None if that cannot be told."""
+        """Returns the files that it reads outside the mirror, or None if they are not known."""
         return () if self.built_in else None
 
     def on_hub(self, split: str) -> Sequence[HubSet]:
-        """The data sets that the split is read from, judged without a request."""
+        """Returns the Hub data sets that the split is read from, without a request."""
         return ()
 
     def costs(self, split: str, cap: int | None) -> dict[Hashable, Cost]:
-        """Of building the split from the Hub. Tasks that share a download give it the same key."""
+        """Returns the cost of building the split. Tasks that share a download share its key."""
         return {data: data.cost() for data in self.on_hub(split)}
 
     def stored_splits(self) -> Sequence[str]:
+        """Returns the splits that a token store holds."""
         return self.splits
 
     def support_sets(self) -> SupportSets | None:
-        """Fixed sets of rows of the `support` split. Without them, shots come from `train`."""
+        """Returns fixed sets of the `support` split's rows, or None if shots come from `train`."""
         return None
 
     def texts(
         self, split: str, cap: int | None = None, shard: seqio.ShardInfo | None = None
     ) -> Iterator[tuple[int, Sequence[Text]]]:
-        """Each kept row's number and rendering, in the source's order."""
+        """Yields each kept row's number and examples, in the source's order."""
         rows = self.rows(split)
         self.sizes[split] = len(rows)
         kept = self.kept(rows, split, cap)
@@ -109,10 +110,11 @@ class TextSource(seqio.DataSource):
             yield number, texts
 
     def kept_count(self, count: int, split: str, cap: int | None) -> int:
+        """Returns how many of `count` rows the caps leave."""
         return min(count, cap or count, self.caps.get(split, count))
 
     def kept(self, rows: RawRows, split: str, cap: int | None) -> Any:
-        """The sorted numbers of the rows that the caps leave."""
+        """Returns the sorted numbers of the rows that the caps leave."""
         if (keep := self.kept_count(len(rows), split, cap)) == len(rows):
             return range(keep)
         # A sample of all the rows would need every part of every file.
@@ -141,9 +143,11 @@ class TextSource(seqio.DataSource):
         **_: Any,
     ) -> tf.data.Dataset:
         self.version(split)  # a clear error now, and not one wrapped by TensorFlow later
+        caller = copy_context()  # which has the mirror, and which TensorFlow's threads lack
 
         def generate() -> Iterator[dict[str, Any]]:
-            for number, texts in self.texts(split, shard=shard_info):
+            rows, context = self.texts(split, shard=shard_info), caller.copy()
+            for number, texts in iter(lambda: context.run(next, rows, None), None):
                 for text in texts:
                     yield dict(zip(_SIGNATURE, (*text, number), strict=True))
 
@@ -153,6 +157,7 @@ class TextSource(seqio.DataSource):
 
 
 def select(rows: RawRows, kept: Sequence[int]) -> Iterator[tuple[int, RawRow]]:
+    """Yields the rows with the sorted numbers `kept`, each with its number."""
     if isinstance(rows, ParquetRows):
         yield from rows.select(kept)
         return

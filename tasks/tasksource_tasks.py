@@ -11,13 +11,14 @@ import tasksource
 from tasksource.access import RAW_BUILDERS, lmtasks
 from tasksource.metadata.originals import ORIGINALS
 
+from fidicl_jax.data.mirror import mirror
 from fidicl_jax.errors import InputError
 from fidicl_jax.tasks import annotated, registry
-from fidicl_jax.tasks.annotated import LIBRARY_VERSION, SPLITS, Annotated, AnnotatedSource
+from fidicl_jax.tasks.annotated import LIBRARY_VERSION, SPLITS, AnnotatedSource, AnnotatedSplits
 from fidicl_jax.tasks.held_out import held_out_reason
 from fidicl_jax.tasks.hub import HubSet, Unreachable
 from fidicl_jax.tasks.recasts import RECASTS
-from fidicl_jax.tasks.rows import Absent, files_version, in_mirror, mirror
+from fidicl_jax.tasks.rows import Absent, files_version, in_mirror
 
 _OFFERED = 4  # as in tasksource-instruct: the gold label and three others
 _UNREADABLE = {"tweet_eval/emoji"}  # T5 reads every one of its labels as the unknown token
@@ -48,7 +49,8 @@ class Entry(NamedTuple):
 
     @property
     def name(self) -> str:
-        parts = ["tasksource", *["multilingual"] * self.multilingual, *self.id.split("/")]
+        prefix = ["tasksource", "multilingual"] if self.multilingual else ["tasksource"]
+        parts = [*prefix, *self.id.split("/")]
         return "_".join(re.findall("[a-z0-9]+", " ".join(dict.fromkeys(parts)).lower()))
 
     def annotation(self) -> tasksource.Preprocessing:
@@ -57,7 +59,7 @@ class Entry(NamedTuple):
         return found.view(soft=False) if isinstance(found, tasksource.SoftLabeling) else found
 
     def mirror_files(self) -> dict[str, Path]:
-        """Only the train file is required."""
+        """Returns its files in the mirror, by role. Only the train file is required."""
         train, validation = (f"{self.folder}/{split}.jsonl" for split in self.source_splits)
         files = {"train": in_mirror(self.name, train)}
         others = {"validation": validation, "labels": f"{self.folder}/labels.json"}
@@ -84,11 +86,11 @@ class LibrarySource(AnnotatedSource):
     def version(self, split: str) -> str:
         return self._known_version() or super().version(split)
 
-    def load(self) -> Annotated:
+    def load(self) -> AnnotatedSplits:
         return _load(self.entry, mirror() is not None, self._known_version())
 
     def _known_version(self) -> str | None:
-        """None for files at plain URLs, which have no commit."""
+        """Returns a version without loading rows, or None for plain URLs, which have no commit."""
         if mirror():
             return f"{files_version(self.entry.mirror_files().values())} {LIBRARY_VERSION}"
         commits = [data.version() for data in self.on_hub("train")]
@@ -99,7 +101,7 @@ _annotation = cache(Entry.annotation)  # the library searches a table for it
 
 
 @lru_cache(maxsize=4)  # a task's splits and recasts all ask
-def _load(entry: Entry, mirrored: bool, _version: str | None) -> Annotated:
+def _load(entry: Entry, mirrored: bool, _version: str | None) -> AnnotatedSplits:
     if mirrored:
         files = entry.mirror_files()
         labels = files.pop("labels", None)
@@ -116,7 +118,7 @@ def _load(entry: Entry, mirrored: bool, _version: str | None) -> Annotated:
 
 
 def entries(multilingual: bool) -> Iterator[Entry]:
-    """The tasks that have named labels or choices, and owe nothing to a held-out task."""
+    """Yields the tasks that have named labels or choices, and owe nothing to a held-out task."""
     for task in tasksource.list_tasks(multilingual=multilingual, instruct=True).itertuples():
         files = re.findall(
             r"hf://datasets/([\w.-]+/[\w.-]+)", str(task.mapping.load_dataset_kwargs)

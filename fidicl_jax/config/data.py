@@ -1,25 +1,23 @@
 """Where a run's tasks come from: the registries, the user's own tasks, and the token store."""
 
-import importlib
 import importlib.util
 import logging
 import os
 import sys
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jax
 
 from fidicl_jax.data import provenance, transfer
-from fidicl_jax.data.store import Sources, Store
+from fidicl_jax.data.mirror import mirror, using_mirror
+from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
-from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES
-from fidicl_jax.io import module_inputs, modules
+from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES, identity_of
+from fidicl_jax.io import modules
 from fidicl_jax.io.checked import Checked, Count
 from fidicl_jax.io.identity import key_of
 from fidicl_jax.io.paths import cache_dir
@@ -45,51 +43,76 @@ class Task(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Data(Checked):
+    """Where the tasks' rows come from, and where their tokens are kept.
+
+    Attributes:
+        data_dir: a local mirror of the data sets. The default is $FIDICL_DATA_DIR, or the Hub.
+        store: the token store's folder or URL. The default is in the cache folder.
+        modules: .py files or importable names, which add tasks, methods or learners.
+        own_tasks: the user's tasks, which no other config sees.
+        max_rows: the most rows to keep of each train split.
+        workers: how many processes may build the store.
+        revisions: a commit, tag or branch for each Hub data set that is named.
+    """
+
     data_dir: str | None = None
     store: str | None = None
     modules: Sequence[str] = ()
     own_tasks: Sequence[Task] = ()
     max_rows: Count | None = None
     workers: Count | None = None
-    revisions: Mapping[str, str] = field(default_factory=dict)  # of Hub data sets, by name
+    revisions: Mapping[str, str] = field(default_factory=dict)
 
-    def registries(self) -> ModuleType:
-        """`fidicl_jax.tasks`, with the user's tasks added."""
+    @contextmanager
+    def registries(self) -> Iterator[None]:
+        """Within the block, `fidicl_jax.tasks` has this config's mirror, tasks and modules.
+
+        seqio's registries are global, so another thread's block waits until this one ends.
+        """
         if not has_extra():
             raise InputError(
                 "this needs the tasks extra; in the project's folder: pip install '.[tasks]'"
             )
-        self._name_mirror()
-        logging.getLogger("tensorflow").setLevel(logging.ERROR)
-        with _silenced():
-            tasks = importlib.import_module("fidicl_jax.tasks")
-        for task in self.own_tasks:
-            tasks.add_task(**asdict(task))
-        self.load_modules()
-        return tasks
+        with modules.lock, using_mirror(self.mirror), ExitStack() as stack:
+            mirror()  # refuses a missing folder now, and not half-way through the import
+            logger = logging.getLogger("tensorflow")
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+            from fidicl_jax.tasks import catalog, own
 
-    def find_methods(self, names: Iterable[Any]) -> None:
-        """Loads the modules if they must supply one of these methods. Tasks alone can wait."""
-        if any(name not in (None, *METHODS, *OTHER_NAMES) for name in names):
+            modules.unload(unless=self.modules)
+            catalog.register_mirror()
+            stack.enter_context(own.configured(map(asdict, self.own_tasks)))
+            self.load_modules()
+            yield
+
+    def find_methods(self, names: Sequence[str | None]) -> None:
+        """Loads the modules if one of these methods is not built in. Tasks alone can wait."""
+        built_in = [name for name in names if name in METHODS and not identity_of(METHODS[name])]
+        if set(names) - {None, *built_in, *OTHER_NAMES}:
             self.load_modules()
 
-    def load_modules(self) -> None:
-        self._name_mirror()
-        with module_inputs.watching(self.modules):
-            modules.load(self.modules)
-
-    def _name_mirror(self) -> None:
-        if self.data_dir:
-            os.environ["FIDICL_DATA_DIR"] = str(Path(self.data_dir).absolute())
+    def load_modules(self) -> list[bytes]:
+        """Runs the modules, unless they are loaded and unedited, and returns their source code."""
+        if not self.modules:
+            return []
+        registry = sys.modules.get("fidicl_jax.tasks.registry")
+        replacing = registry.replacing_names() if registry else nullcontext()
+        with modules.lock, using_mirror(self.mirror), replacing:
+            return modules.load(self.modules)
 
     def can_build(self) -> bool:
-        """Several processes never build. Without the extra, a store that is named can be read."""
+        """Whether this run may build. Several hosts never do, and one needs the tasks extra."""
         return jax.process_count() == 1 and (has_extra() or not self.store)
 
     def open_store(
         self, tokenizer: Tokenizer, names: Sequence[str], *, build: bool, skip_absent: bool
     ) -> Store:
-        """Copies a remote store. A local one is brought up to date, if `build`."""
+        """Returns a store with the tasks and mixtures `names`.
+
+        A remote store is copied to the cache. A local one is brought up to date if `build`, and
+        TensorFlow is not imported if nothing has changed since its last build.
+        """
         remote = "://" in (self.store or "")
         if self.revisions and (remote or not build):
             warn(
@@ -104,10 +127,13 @@ class Data(Checked):
         store = self._local_store(tokenizer)
         if not build:
             return store
-        # A program that has imported the registries may have changed them.
-        if "fidicl_jax.tasks" not in sys.modules:
+        # A module may build on `own_tasks`, so it cannot run before the registries have them.
+        if not (self.modules and self.own_tasks):
             mark = self._mark()
-            if all(provenance.is_current(store, n, mark, skip_absent=skip_absent) for n in names):
+            # Any code that has imported seqio, a module included, may have changed the tasks.
+            if "seqio" not in sys.modules and all(
+                provenance.is_current(store, name, mark, skip_absent=skip_absent) for name in names
+            ):
                 return store
         return self.build_store(tokenizer, names, skip_absent=skip_absent)
 
@@ -120,54 +146,44 @@ class Data(Checked):
         refresh: bool = False,
     ) -> Store:
         """Checks every task against its source, and builds what has changed."""
-        store, mark, tasks = self._local_store(tokenizer), self._mark(), self.registries()
-        files = module_inputs.files() if self.modules else {}
-        tasks.build.build(
-            store,
-            names,
-            max_rows=self.max_rows,
-            skip_absent=skip_absent,
-            workers=self.workers or 1,
-            revisions=self.revisions,
-            refresh=refresh,
-            common=Sources() if files is None else Sources(mark, files=files),
-        )
+        store = self._local_store(tokenizer)
+        with self.registries():
+            from fidicl_jax.tasks.build import build
+
+            build(
+                store,
+                names,
+                max_rows=self.max_rows,
+                skip_absent=skip_absent,
+                workers=self.workers or 1,
+                revisions=self.revisions,
+                refresh=refresh,
+                mark=self._mark(),
+            )
         return store
 
     @property
-    def _mirror(self) -> str | None:
+    def mirror(self) -> str | None:
+        """`data_dir`, or else $FIDICL_DATA_DIR. With neither, rows come from the Hub."""
         return self.data_dir or os.environ.get("FIDICL_DATA_DIR") or None
 
     def _local_store(self, tokenizer: Tokenizer) -> Store:
         # A store has one version of a task, so each source of data has its own by default.
-        name = key_of(os.path.realpath(self._mirror))[:12] if self._mirror else "hub"
+        name = key_of(os.path.realpath(self.mirror))[:12] if self.mirror else "hub"
         return Store(Path(self.store or cache_dir() / "stores" / name), tokenizer)
 
     def _mark(self) -> str:
-        # The user's files and modules are found from the working folder.
+        """Returns a hash of the settings, code and mirror behind the tasks. It runs the modules."""
+        # The user's files are found from the working folder.
         own = (self.own_tasks or self.modules) and [
             str(Path.cwd()),
-            os.environ.get("PYTHONPATH"),
             *map(repr, self.own_tasks),
-            *self.modules,
+            *map(repr, self.load_modules()),
         ]
         revisions = sorted(self.revisions.items())
-        return provenance.common_mark(self._mirror, self.max_rows, revisions, own or None)
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """TensorFlow's native code writes to standard error as it loads, whatever its log level."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere, warnings.catch_warnings(action="ignore"):  # noqa: PTH123
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        return provenance.common_mark(self.mirror, self.max_rows, revisions, own or None)
 
 
 def has_extra() -> bool:
+    """Whether the packages of the tasks extra are installed."""
     return all(importlib.util.find_spec(name) for name in _EXTRA)

@@ -13,6 +13,8 @@ Answer = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
+    """A tokenised input, with any target and the choices to rank."""
+
     input: Ids
     target: Answer = ()
     choices: tuple[Answer, ...] = ()
@@ -22,12 +24,14 @@ class Example:
 
     @property
     def identity(self) -> tuple[bytes, tuple[Answer, ...]]:
-        """Equal for examples of one file that ask the same question."""
+        """A key that is equal for two examples of one file that ask the same question."""
         return self.input.tobytes(), self.choices
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
+    """A task's shots (`supports`), and the queries to answer with their help."""
+
     task: str
     supports: Sequence[Example]
     queries: Sequence[Example]

@@ -18,7 +18,7 @@ _MOST_CLASSES, _ROWS_A_CLASS = 200, 8
 
 
 class Sample(NamedTuple):
-    """Places in the task's file."""
+    """One few-shot sample, as indices into the task's token file."""
 
     train: list[int]
     dev: list[int]
@@ -33,7 +33,7 @@ def are_letters(choices: Iterable[Answer], tokenizer: Tokenizer) -> bool:
 
 
 def classes_of(file: TokenFile, tokenizer: Tokenizer) -> list[Answer] | None:
-    """Each row's target, if those are a few labels that recur. Letters stand for options."""
+    """Returns each row's target if those are a few recurring labels, other than option letters."""
     if (file.gold < 0).mean() > 0.5:
         return None
     targets = [example.target for example in file]
@@ -42,6 +42,7 @@ def classes_of(file: TokenFile, tokenizer: Tokenizer) -> list[Answer] | None:
 
 
 def samples(name: str, file: TokenFile, tokenizer: Tokenizer, seeds: Sequence[int]) -> list[Sample]:
+    """Returns a sample for each seed: 16 rows a class, or 32 rows, and as many for dev."""
     classes = classes_of(file, tokenizer)
     size, found = _PER_CLASS if classes else _OTHERWISE, []
     for seed in seeds:
@@ -69,6 +70,8 @@ class FewShot:
     def draw(
         self, sample: Sample, shots: int, queries: int, rng: np.random.Generator
     ) -> tuple[list[int], list[int]]:
+        """Returns the indices of an episode's shots and queries."""
+
         def some(rows: list[int], count: int) -> list[int]:
             return rng.choice(rows, count, replace=len(rows) < count).tolist()
 

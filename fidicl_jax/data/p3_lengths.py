@@ -19,13 +19,16 @@ _IDS = np.arange(LONGEST, dtype=np.int32) % 89 + 10  # within any vocabulary
 
 
 def example(text: int, target: int) -> Example:
+    """Returns a blank example with so many tokens of text and of target."""
     return Example(_IDS[:text], tuple(_IDS[:target].tolist()))
 
 
 def draw(step: int, *, count: int, shots: int, queries: int) -> list[Episode]:
-    """An update's episodes, each from one task."""
+    """Returns `count` episodes for the update `step`, each with one task's lengths."""
     rng = np.random.default_rng(step)
     tasks = rng.choice(_TASKS, count, p=_TASKS[:, 0] / _TASKS[:, 0].sum())[:, None]
     sizes = rng.lognormal(np.log(tasks[..., 1::2]), tasks[..., 2::2], (count, shots + queries, 2))
-    drawn = [[example(*pair) for pair in one] for one in sizes.round().clip(1).astype(int).tolist()]
-    return [Episode("", one[:shots], one[shots:]) for one in drawn]
+    drawn = [
+        [example(*pair) for pair in rows] for rows in sizes.round().clip(1).astype(int).tolist()
+    ]
+    return [Episode("", rows[:shots], rows[shots:]) for rows in drawn]

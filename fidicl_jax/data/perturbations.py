@@ -34,13 +34,13 @@ PERTURBATIONS: dict[str, Callable[[Example, np.random.Generator], Example]] = {
 
 
 def perturb(episode: Episode, name: str, seed: int) -> Episode:
-    """The draws depend on the task and the seed alone, never on what ran before."""
+    """Perturbs the episode's shots. The draws depend on the task and the seed alone."""
     rng = np.random.default_rng([seed, *episode.task.encode()])
     return replace(episode, supports=[PERTURBATIONS[name](shot, rng) for shot in episode.supports])
 
 
 def arbitrary_words(tokenizer: Tokenizer) -> list[Answer]:
-    """The vocabulary's plain words that are one token long."""
+    """Returns the vocabulary's plain words that are one token long."""
     words = (tokenizer.decode([index]) for index in range(min(tokenizer.size, 32_000)))
     ids = {tuple(tokenizer.encode(word)) for word in words if re.fullmatch("[a-z]{4,}", word)}
     short: list[Answer] = sorted(word for word in ids if len(word) == 1)

@@ -3,7 +3,8 @@
     <store>/revisions/<data set>@<branch>.json   the commit that a branch or tag stood for
     <store>/<tokenizer>/sources/<name>.json      the inputs of a mixture's or a task's last build
 
-A mark may change for nothing, as when a file is copied. Then a build runs, and finds no work.
+A mark is a hash of the inputs. It may change needlessly, as when a file is copied. Then a
+build runs, and finds no work.
 """
 
 import importlib.metadata
@@ -14,14 +15,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from fidicl_jax.data.store import (
-    FORMAT_VERSION,
-    Selection,
-    Sources,
-    Store,
-    file_hash,
-    file_stamp,
-)
+import fidicl_jax
+from fidicl_jax.data.store import FORMAT_VERSION, Selection, Store, file_hash, file_stamp
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.identity import key_of
 from fidicl_jax.io.paths import cache_dir
@@ -37,7 +32,7 @@ def pin_path(root: Path, name: str) -> Path:
 
 
 def read_pin(root: Path, name: str) -> str | None:
-    """`name` is a data set and a revision, as in `bigscience/P3@main`."""
+    """Returns the commit recorded for a data set and revision, such as `bigscience/P3@main`."""
     if not (path := pin_path(root, name)).exists():
         return None
     return read_versioned(path, FORMAT_VERSION, "build with --refresh").get("commit")
@@ -48,9 +43,11 @@ def write_pin(root: Path, name: str, commit: str) -> None:
 
 
 def common_mark(mirror: str | None, *settings: Any) -> str:
-    """Of what any task may depend on: the code that defines tasks, the mirror and `settings`."""
-    code = [file_hash(path) for one in _DEFINITIONS for path in sorted(_PACKAGE.glob(one))]
-    libraries = [one.version for one in importlib.metadata.distributions(name="tasksource")]
+    """Returns a hash of what any task may depend on: our code, the mirror and `settings`."""
+    roots = [_PACKAGE, *map(Path, fidicl_jax.__path__[1:])]  # a clone without links has two
+    found = (sorted(root.glob(pattern)) for pattern in _DEFINITIONS for root in roots)
+    code = [file_hash(path) for paths in found for path in paths]
+    libraries = [found.version for found in importlib.metadata.distributions(name="tasksource")]
     local = Path(mirror or cache_dir())  # which holds Story Cloze, if there is no mirror
     files = [(str(path.relative_to(local)), file_stamp(path)) for path in _mirrored(local)]
     return key_of(code, libraries, mirror and os.path.realpath(mirror), files, settings)
@@ -67,13 +64,14 @@ def stamps_of(paths: Iterable[Path]) -> dict[str, str | None]:
 
 
 def content_of(selection: Selection) -> str:
+    """Returns a hash of a mixture's records in the store."""
     return key_of([asdict(task) for task in selection.tasks], selection.rates, selection.absent)
 
 
 def is_current(store: Store, name: str, mark: str, *, skip_absent: bool) -> bool:
     """Whether a build of this mixture or task would find nothing to do."""
-    sources: Sources | None = store.sources(name)
-    if sources is None or sources.mark != mark:
+    recorded = store.provenance(name)
+    if recorded is None or recorded.mark != mark:
         return False
     try:
         selection = store.select(name)
@@ -82,8 +80,8 @@ def is_current(store: Store, name: str, mark: str, *, skip_absent: bool) -> bool
     return (
         (skip_absent or not selection.absent)
         # A build of another name, with other settings, may have replaced one of its tasks.
-        and sources.content == content_of(selection)
-        and sources.files == stamps_of(map(Path, sources.files))
-        and all(read_pin(store.root, pin) == commit for pin, commit in sources.commits.items())
-        and all(store.is_whole(one) for task in selection.tasks for one in task.splits.values())
+        and recorded.content == content_of(selection)
+        and recorded.files == stamps_of(map(Path, recorded.files))
+        and all(read_pin(store.root, pin) == commit for pin, commit in recorded.commits.items())
+        and all(store.is_whole(split) for task in selection.tasks for split in task.splits.values())
     )

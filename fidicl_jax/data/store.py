@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote as quote_url
 from urllib.parse import unquote
 
@@ -41,7 +41,7 @@ def file_hash(path: Path) -> str:
 
 
 def file_stamp(path: Path) -> str | None:
-    """Changes with any write, even one that puts the modification time back."""
+    """Returns text that changes with any write, even one that restores the modification time."""
     try:
         stat = path.stat()
     except OSError:
@@ -51,6 +51,8 @@ def file_stamp(path: Path) -> str | None:
 
 @dataclass(frozen=True)
 class Receipt:
+    """The name, hash and row counts of one token file."""
+
     key: str
     sha256: str
     rows: int
@@ -60,6 +62,8 @@ class Receipt:
 
 @dataclass(frozen=True)
 class StoredTask:
+    """A task as it was last built, with the receipt of each split."""
+
     name: str
     dataset: str
     template: str
@@ -69,18 +73,22 @@ class StoredTask:
 
     @property
     def few_shot_split(self) -> str:
-        """Of a held-out task's training rows, only the published shots are stored."""
+        """The split to draw samples from. A held-out task has only its published shots."""
         return "support" if "support" in self.splits and "train" not in self.splits else "train"
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A mixture's tasks with their rates, and the data sets that it was built without."""
+
     rates: dict[str, float]  # by task
     absent: dict[str, str] = field(default_factory=dict)  # data set -> how to get it
 
 
 @dataclass(frozen=True)
-class Sources:
+class Provenance:
+    """What a task or a mixture was built from. `provenance.py` checks it."""
+
     mark: str | None = None  # of the code, the mirror and the settings; None if it cannot be told
     content: str | None = None  # of the records that the build left
     files: dict[str, str | None] = field(default_factory=dict)  # the user's, with their stamps
@@ -88,10 +96,22 @@ class Sources:
     inherited: bool = False  # from version 0.1.0, which recorded no commit
 
 
+R = TypeVar("R", Receipt, StoredTask, Manifest, Provenance)
+_FOLDERS = {Receipt: "tokens", StoredTask: "tasks", Manifest: "manifests", Provenance: "sources"}
+
+
 class Selection(NamedTuple):
+    """A mixture's tasks and rates, and how to get each data set that it lacks."""
+
     tasks: list[StoredTask]
     rates: list[float]
     absent: dict[str, str]
+
+    def summary(self) -> str:
+        """Returns the counts of tasks, stored rows and skipped rows, in words."""
+        receipts = [receipt for task in self.tasks for receipt in task.splits.values()]
+        rows, skipped = sum(r.rows for r in receipts), sum(r.skipped for r in receipts)
+        return f"{len(self.tasks):,} tasks, {rows:,} rows, {skipped:,} skipped"
 
 
 class Store:
@@ -105,19 +125,20 @@ class Store:
         self._written: dict[Path, Any] = {}
 
     def select(self, name: str) -> Selection:
-        """A mixture or a task that was built here."""
+        """Returns a mixture or a task that was built here, or raises an `InputError`."""
         if not self.path("manifests", name).exists():
             if built := self.names():
                 raise InputError(f"in the store {self.root}: {unknown('task', name, built)}")
             raise InputError(f"the store {self.root} has nothing built with this model's tokenizer")
-        manifest = self._read(Manifest, "manifests", name)
-        tasks = [self._read(_stored_task, "tasks", task) for task in manifest.rates]
+        manifest = self._read(Manifest, name)
+        tasks = [self._read(StoredTask, task) for task in manifest.rates]
         return Selection(tasks, list(manifest.rates.values()), manifest.absent)
 
     def names(self) -> list[str]:
         return sorted(unquote(path.stem) for path in self.folder.glob("manifests/*.json"))
 
     def open(self, task: StoredTask, split: str) -> TokenFile:
+        """Maps a split's token file, once it has matched its hash."""
         if split not in task.splits:
             raise InputError(f"{task.name} has no {split} split")
         receipt = task.splits[split]
@@ -129,7 +150,7 @@ class Store:
         return TokenFile(self.tokens(receipt.key))
 
     def is_whole(self, receipt: Receipt, *, rehash: bool = False) -> bool:
-        """P3 is gigabytes, so the cache notes a file that has matched, until it is written."""
+        """Whether a token file matches its hash. A match is cached until the file is written."""
         if receipt in self._verified:
             return True
         path = self.tokens(receipt.key)
@@ -154,32 +175,30 @@ class Store:
         return self.path("tokens", key).with_suffix(".arrow")
 
     def receipt(self, key: str) -> Receipt | None:
-        return self._find(Receipt, "tokens", key)
+        return self._find(Receipt, key)
 
     def task(self, name: str) -> StoredTask | None:
-        return self._find(_stored_task, "tasks", name)
+        return self._find(StoredTask, name)
 
-    def sources(self, name: str) -> Sources | None:
-        return self._find(Sources, "sources", name)
+    def provenance(self, name: str) -> Provenance | None:
+        return self._find(Provenance, name)
 
     def has_more_than(self, name: str, tasks: Iterable[str]) -> bool:
-        manifest = self._find(Manifest, "manifests", name)
+        """Whether the stored mixture `name` has a task that is not among `tasks`."""
+        manifest = self._find(Manifest, name)
         return bool(manifest and manifest.rates.keys() - set(tasks))
 
     def write_tokens(self, key: str, examples: Iterable[Example]) -> str:
-        """Gives the file's hash. If `examples` raises, nothing is left."""
+        """Writes a token file and returns its hash. If `examples` raises, nothing is left."""
         self.tokens(key).parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.tokens(key)) as temporary:
             write_examples(temporary, examples, self.tokenizer.size)
             return file_hash(temporary)
 
-    def write(
-        self, name: str, record: Receipt | StoredTask | Manifest | Sources, *, to_disk: bool = True
-    ) -> None:
-        kinds = {Receipt: "tokens", StoredTask: "tasks", Manifest: "manifests", Sources: "sources"}
-        kind = kinds[type(record)]
-        path, fields = self.path(kind, name), asdict(record)
-        if kind != "tokens":
+    def write(self, name: str, record: R, *, to_disk: bool = True) -> None:
+        """Saves a record. Without `to_disk`, only this object will see it."""
+        path, fields = self.path(_FOLDERS[type(record)], name), asdict(record)
+        if not isinstance(record, Receipt):
             self._written[path] = record
         if to_disk:
             write_versioned(path, FORMAT_VERSION, {"checksum": key_of(fields), **fields})
@@ -187,22 +206,19 @@ class Store:
     def path(self, kind: str, name: str) -> Path:
         return self.folder / kind / f"{quote_url(name, safe='')}.json"
 
-    def _find(self, make: Any, kind: str, name: str) -> Any:
+    def _find(self, cls: type[R], name: str) -> R | None:
         try:
-            return self._read(make, kind, name)
+            return self._read(cls, name)
         except InputError:
             return None
 
-    def _read(self, make: Any, kind: str, name: str) -> Any:
-        path = self.path(kind, name)
+    def _read(self, cls: type[R], name: str) -> R:
+        path, remedy = self.path(_FOLDERS[cls], name), "build or copy the store again"
         if path in self._written:
             return self._written[path]
-        remedy = "build or copy the store again"
         fields = read_versioned(path, FORMAT_VERSION, remedy)
         if fields.pop("checksum", None) != key_of(fields):
             raise InputError(f"{path} is damaged; {remedy}")
-        return make(**fields)
-
-
-def _stored_task(splits: dict[str, Any], **fields: Any) -> StoredTask:
-    return StoredTask(splits={split: Receipt(**one) for split, one in splits.items()}, **fields)
+        if cls is StoredTask:
+            fields["splits"] = {name: Receipt(**split) for name, split in fields["splits"].items()}
+        return cls(**fields)

@@ -19,28 +19,21 @@ _Column = Int[np.ndarray, " values"]
 
 
 def write_examples(path: Path, examples: Iterable[Example], vocabulary: int) -> None:
-    """The same examples always give the same bytes."""
+    """Writes a token file. The same examples always give the same bytes."""
     ids = pa.list_(pa.uint16() if vocabulary <= 1 << 16 else pa.int32())
-    schema = pa.schema(
-        {
-            "input": ids,
-            "target": ids,
-            "choices": pa.list_(ids),
-            "gold": pa.int32(),
-            "row": pa.int64(),
-        }
-    )
+    columns = {"input": ids, "target": ids, "choices": pa.list_(ids)}
+    schema = pa.schema(columns | {"gold": pa.int32(), "row": pa.int64()})
     waiting = iter(examples)
     with pa.ipc.new_file(str(path), schema) as writer:
         while batch := list(islice(waiting, _BATCH_ROWS)):
-            columns = [
-                [one.input[:_MAX_TOKENS].tolist() for one in batch],
-                [one.target[:_MAX_TOKENS] for one in batch],
-                [[choice[:_MAX_TOKENS] for choice in one.choices] for one in batch],
-                [-1 if one.gold is None else one.gold for one in batch],
-                [one.row for one in batch],
+            values = [
+                [example.input[:_MAX_TOKENS].tolist() for example in batch],
+                [example.target[:_MAX_TOKENS] for example in batch],
+                [[choice[:_MAX_TOKENS] for choice in example.choices] for example in batch],
+                [-1 if example.gold is None else example.gold for example in batch],
+                [example.row for example in batch],
             ]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
+            writer.write_batch(pa.record_batch(values, schema=schema))
 
 
 class _Views(NamedTuple):
@@ -65,6 +58,8 @@ class _Views(NamedTuple):
 
 
 class TokenFile:
+    """A token file's examples, by index."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with pa.memory_map(str(path)) as mapped:
@@ -73,7 +68,7 @@ class TokenFile:
         self._starts = [0, *accumulate(len(views.row) for views in self._views)]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
-        """Another process maps the same file."""
+        """Pickles only the path, so that another process maps the same file."""
         return TokenFile, (self._path,)
 
     def __len__(self) -> int:
@@ -97,7 +92,7 @@ class TokenFile:
 
     @cached_property
     def gold(self) -> _Column:
-        """-1 where the target is none of the choices."""
+        """Each row's gold choice, or -1 where the target is none of the choices."""
         return np.concatenate([views.gold for views in self._views])
 
     @cached_property

@@ -37,10 +37,10 @@ def publish(store: Store, names: Sequence[str], target: str) -> None:
             paths += [store.tokens(receipt.key), store.path("tokens", receipt.key)]
     paths += [store.path("tasks", name) for name in tasks]
     whole = [n for n in store.names() if all(t.name in tasks for t in store.select(n).tasks)]
-    sources = {name: found for name in whole if (found := store.sources(name))}
+    sources = {name: found for name in whole if (found := store.provenance(name))}
     paths += [store.path("sources", name) for name in sources]
     paths += [store.path("manifests", name) for name in whole]
-    pins = {pin_path(store.root, pin) for one in sources.values() for pin in one.commits}
+    pins = {pin_path(store.root, pin) for found in sources.values() for pin in found.commits}
     with _remote(target, store) as folder:
         for path in [*filter(Path.exists, sorted(pins)), *paths]:
             copy = folder.parent.joinpath(*path.relative_to(store.root).parts)
@@ -58,7 +58,7 @@ def fetch(source: str, store: Store, names: Sequence[str]) -> None:
                 copy_file(folder / kind / name, temporary)
 
         def note(kind: str, name: str) -> Path:
-            """Exists if this version of the remote record was copied, and the copy is unchanged."""
+            """Returns a path that exists if this version of a record was copied, unchanged."""
             (notes := store.folder / "copied").mkdir(parents=True, exist_ok=True)
             return notes / key_of(
                 kind, name, listed.get(name), file_stamp(store.folder / kind / name)

@@ -8,40 +8,30 @@ import dis
 import functools
 import hashlib
 import importlib
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-_LIBRARIES = [
-    Path(folder).resolve()
-    for folder in (
-        str(Path(__file__).parent),
-        sysconfig.get_path("stdlib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-    )
-]
+from fidicl_jax.io.modules import is_library
+
 # Of a class: where it stands in its file, its prose, and caches.
 _INCIDENTAL = {"__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 
 
 def code_hash(*values: Any) -> str:
-    """Of functions, and of any plain values or arrays that go with them."""
+    """Returns a hash of functions, and of any plain values or arrays that go with them."""
     return _Walk(values).hash(values)[:16]
 
 
 class _Walk:
     def __init__(self, roots: tuple[Any, ...]) -> None:
         # The functions' own packages are followed even where they are installed as libraries.
-        modules = (getattr(getattr(one, "func", one), "__module__", None) for one in roots)
+        modules = (getattr(getattr(root, "func", root), "__module__", None) for root in roots)
         self._packages = {str(name).partition(".")[0] for name in modules} - {"jax", "fidicl_jax"}
         self._open: list[int] = []  # the ids of the values that are being hashed
         self._known: dict[int, tuple[Any, str]] = {}  # holds each value, so that its id stays its
@@ -74,7 +64,7 @@ class _Walk:
             content = array.tolist() if array.dtype == object else array.tobytes()
             return [array.dtype.name, array.shape, content]
         if isinstance(value, CodeType):
-            return [_instruction(value, one) for one in dis.get_instructions(value)]
+            return [_instruction(value, step) for step in dis.get_instructions(value)]
         if isinstance(value, ModuleType):
             return [value.__name__]
         if isinstance(value, FunctionType) and self._is_own(value.__globals__):
@@ -102,7 +92,7 @@ class _Walk:
             return [type(value)]
         if isinstance(reduced, str):
             return [reduced]
-        return [list(one) if isinstance(one, Iterator) else one for one in reduced]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
     def _used(self, function: FunctionType) -> Iterator[Any]:
         """The values in its closure, the globals that it names, and what it imports."""
@@ -113,7 +103,7 @@ class _Walk:
                 found.append(function.__globals__.get(step.argval))
             elif step.opname == "IMPORT_NAME":
                 package = function.__globals__.get("__package__")
-                for name in (step.argval, *[f".{step.argval}"] * bool(package)):
+                for name in [step.argval, f".{step.argval}"] if package else [step.argval]:
                     with suppress(ImportError, ValueError):
                         found.append(importlib.import_module(name, package))
         names = [step.argval for step in steps if step.opcode in dis.hasname]
@@ -130,11 +120,11 @@ class _Walk:
             return False
         if name.partition(".")[0] in self._packages or not namespace.get("__file__"):
             return True
-        return not any(map(Path(namespace["__file__"]).resolve().is_relative_to, _LIBRARIES))
+        return not is_library(namespace["__file__"])
 
 
 def _namespace(module: str) -> Mapping[str, Any]:
-    """A file that was run by its path is in no list of modules."""
+    """Returns a module's globals, or none for a file that was run by its path."""
     return vars(sys.modules[module]) if module in sys.modules else {}
 
 
@@ -147,7 +137,7 @@ def _closure(function: FunctionType) -> list[Any]:
 
 
 def _instruction(code: CodeType, step: dis.Instruction) -> tuple[str, Any]:
-    """A constant goes by its value, since a docstring would shift the numbers of the others."""
+    """Describes an instruction, with a constant by its value: a docstring shifts their indices."""
     if step.opcode in dis.hasconst:
         return step.opname, code.co_consts[step.arg or 0]
     return step.opname, step.argrepr or step.arg

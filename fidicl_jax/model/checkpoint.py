@@ -33,15 +33,25 @@ _EXPORTED = {CONFIG, METHOD_FILE, RECORD, SAFETENSORS, SPIECE, TOKENIZER_CONFIG,
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`name` is a Hub name, URL or absolute folder. `fingerprint` identifies what was loaded."""
+    """A loaded model with all that goes with it.
+
+    Attributes:
+        name: its Hub name, URL or absolute folder.
+        model: the T5, a Flax NNX module.
+        tokenizer: has `encode(text)`, which adds no end token, and `decode(ids)`.
+        record: the fusion method, layout and scoring rules that it was trained for.
+        fingerprint: a hash of the weights, config and tokenizer as they were loaded.
+        method_params: the parameters of its fusion method, experts or heads.
+        attention: the encoder's attention kernel, if one was asked for. It is never saved.
+    """
 
     name: str
     model: T5
     tokenizer: Tokenizer
     record: Record
     fingerprint: str
-    method_params: Mapping[str, np.ndarray] = field(default_factory=dict)  # of its method or system
-    attention: str | None = None  # the encoder's kernel, if one was asked for; it is never saved
+    method_params: Mapping[str, np.ndarray] = field(default_factory=dict)
+    attention: str | None = None
 
 
 def load_checkpoint(
@@ -51,9 +61,17 @@ def load_checkpoint(
     mesh: Mesh | None = None,
     cached: bool = False,
 ) -> Checkpoint:
-    """Loads a Hub name, folder or URL, sharded over `mesh`.
+    """Loads a T5 or mT5 in Hugging Face's format.
 
-    Without one, each device gets a copy, unless that would fill over half of its memory.
+    Args:
+        name: a Hub name, a folder or a URL.
+        dtype: float32 or bfloat16, for the matrices.
+        mesh: the devices to shard it over. Without one, each device gets a copy, unless that
+            would fill over half of its memory.
+        cached: do not ask the Hub whether it has a later commit than the cache.
+
+    Raises:
+        InputError: the model cannot be found, is not a T5, or is damaged.
     """
     if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
         why = "T5 overflows in float16; " if jnp.dtype(dtype) == jnp.float16 else ""
@@ -79,12 +97,20 @@ def load_checkpoint(
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """A checkpoint's tokenizer, without fetching its weights."""
+    """Loads a checkpoint's tokenizer, without fetching its weights."""
     return Tokenizer.from_files(locate(name))
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
-    """Writes a folder that transformers loads. It may be new, empty or an earlier export."""
+    """Writes a checkpoint in float32, as a folder that transformers and `load_checkpoint` load.
+
+    Args:
+        checkpoint: what to write. With several hosts, each of them must make this call.
+        folder: a path or a URL, which may be new, empty or an earlier export.
+
+    Raises:
+        InputError: the folder holds other files, or cannot be written.
+    """
     tensors = weights.unstack(checkpoint.model)  # every process takes part in gathering them
     hosts.from_first(lambda: _write(checkpoint, tensors, as_path(folder)))
 
@@ -130,7 +156,7 @@ def _uploading(folder: Path, size: int) -> Iterator[Path]:
 
 
 def _room_for(size: int) -> str:
-    """A TPU VM's disk cannot hold XXL's starting weights and its export, but its memory can."""
+    """Returns a scratch folder for `size` bytes. XXL fits a TPU VM's memory but not its disk."""
     places = tempfile.gettempdir(), "/dev/shm"
     for place in places:
         if Path(place).is_dir() and shutil.disk_usage(place).free > 1.05 * size:

@@ -8,7 +8,18 @@ Activation = Literal["relu", "gelu", "gelu_new", "silu"]
 
 @dataclass(frozen=True, kw_only=True)
 class T5Config:
-    """The defaults are T5 1.1's. T5 1.0 has ungated ReLU, and a tied, rescaled head."""
+    """The sizes and variant of a T5. The defaults are T5 1.1's.
+
+    T5 1.0 has `activation="relu"`, `gated=False`, `tied_head=True` and `rescale_output=True`.
+
+    Attributes:
+        head_size: the width of one attention head, which transformers calls `d_kv`.
+        gated: whether the feed-forward layers multiply by a second, linear projection.
+        tied_head: whether the output projection is the embedding table.
+        rescale_output: whether the final states are divided by the root of `d_model`.
+        position_buckets: how many relative positions the position bias tells apart.
+        max_distance: the distance from which all positions share a bucket.
+    """
 
     vocab_size: int
     d_model: int
@@ -28,9 +39,10 @@ class T5Config:
 
     @property
     def d_heads(self) -> int:
+        """The width of all the attention heads together."""
         return self.num_heads * self.head_size
 
     @property
     def layer_weights(self) -> int:
-        """In the matrices of one layer of the encoder."""
+        """The number of weights in the matrices of one layer of the encoder."""
         return self.d_model * (4 * self.d_heads + (2 + self.gated) * self.d_ff)

@@ -24,13 +24,15 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Files:
+class CheckpointFiles:
+    """Finds a checkpoint's files by name, and downloads each when it is first asked for."""
+
     name: str
     folder: Path
     on_hub: bool = False
 
     def find(self, *choices: str) -> Path | None:
-        """The first of these files that the checkpoint has. No other is downloaded."""
+        """Returns the first of these files that the checkpoint has. No other is downloaded."""
         for file in choices:
             path = self.folder / file
             if self.on_hub and not path.is_file():
@@ -44,7 +46,7 @@ class Files:
         return InputError(f"{self.name} has no {what}{why}")
 
     def lacks_model(self, what: str) -> InputError:
-        """For a folder that may hold weights under a trainer's own name, as the paper's code's."""
+        """Returns `lacks`, with advice if the folder has weights under a trainer's own name."""
         local = not (self.on_hub or is_remote(self.folder))
         for path in sorted(self.folder.glob("model*"), reverse=True) if local else ():
             if path.suffix in _WEIGHTS and path.name != "model.safetensors":
@@ -67,7 +69,7 @@ class Files:
 
 
 @dataclass(frozen=True)
-class _BucketFiles(Files):
+class _BucketFiles(CheckpointFiles):
     """Files as one listing showed them, so that two exports never mix."""
 
     listed: dict[str, str] = field(default_factory=dict)
@@ -91,8 +93,8 @@ class _BucketFiles(Files):
         return path
 
 
-def locate(name: str | Path, *, cached: bool = False) -> Files:
-    """A URL, or a folder if there is one of that name, and otherwise a model on the Hub.
+def locate(name: str | Path, *, cached: bool = False) -> CheckpointFiles:
+    """Finds a model at a URL, or in a folder if there is one of that name, or else on the Hub.
 
     With `cached`, the Hub is not asked whether it has a later commit than the cache.
     """
@@ -106,7 +108,7 @@ def locate(name: str | Path, *, cached: bool = False) -> Files:
     if name == "":
         raise InputError("the model's name is empty")
     if path.is_dir():
-        return Files(str(path), path)
+        return CheckpointFiles(str(path), path)
     if path.exists():
         if path.suffix in _WEIGHTS and not path.name.startswith(("model.safet", "pytorch_model")):
             raise InputError(f"{name} is a file; {_renaming(path)}, and name the model's folder")
@@ -115,9 +117,9 @@ def locate(name: str | Path, *, cached: bool = False) -> Files:
     if isinstance(name, Path) or inside_a_folder or not _HUB_NAME.fullmatch(name):
         raise InputError(f"there is no model folder {quote(str(name), 200)}")
     if cached and isinstance(config := hub.try_to_load_from_cache(name, CONFIG), str):
-        return Files(name, Path(config).parent, on_hub=True)
+        return CheckpointFiles(name, Path(config).parent, on_hub=True)
     try:
-        return Files(name, Path(hub.hf_hub_download(name, CONFIG)).parent, on_hub=True)
+        return CheckpointFiles(name, Path(hub.hf_hub_download(name, CONFIG)).parent, on_hub=True)
     except hub_errors.LocalEntryNotFoundError:
         why = "it is not cached, and the Hugging Face Hub cannot be reached or refuses it"
     except hub_errors.GatedRepoError:

@@ -25,7 +25,7 @@ _REMEDIES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware(Checked):
-    """None lets the machine and the model's size decide."""
+    """The devices that a run asks for. None lets the machine and the model's size decide."""
 
     devices: Count | None = None  # of all the processes together
     fsdp: Count | None = None

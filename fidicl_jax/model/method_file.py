@@ -8,13 +8,13 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from fidicl_jax.io.versioned import check_version
-from fidicl_jax.model.files import Files, reading
+from fidicl_jax.model.files import CheckpointFiles, reading
 
 METHOD_FILE = "fidicl_method.safetensors"
 FORMAT_VERSION = 1
 
 
-def read_params(files: Files) -> dict[str, np.ndarray]:
+def read_params(files: CheckpointFiles) -> dict[str, np.ndarray]:
     if (path := files.find(METHOD_FILE)) is None:
         return {}
     with reading(path), safe_open(path, "np") as file:

@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from fidicl_jax.errors import InputError, quote, unknown, warn
+from fidicl_jax.errors import InputError, unknown, warn
+from fidicl_jax.io.checked import Checked
 from fidicl_jax.io.versioned import check_version
-from fidicl_jax.model.files import CONFIG, Files, read_json, write_json
+from fidicl_jax.model.files import CONFIG, CheckpointFiles, read_json, write_json
 
 RECORD = "fidicl.json"
 FORMAT_VERSION = 2  # which adds `system`. A record without one is written as version 1.
@@ -20,10 +21,15 @@ _LM_ADAPTED_OR_T0 = re.compile(r"lm[-_]adapt|(^|[-_])t0p{0,2}($|[-_])")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
-    """`fusion` is None for a checkpoint that was not trained for any fusion method.
+class Record(Checked):
+    """How a checkpoint was trained to be used, as saved in `fidicl.json`.
 
-    `system` describes the experts or heads whose parameters lie beside the T5's.
+    Attributes:
+        fusion: its fusion method, or None if it was not trained for any.
+        layout: how queries are marked: "paper" or "t5".
+        ensemble_rule: how an ensemble's passes are combined: "mean-log-prob" or "sum-prob".
+        length_normalize: whether a choice's score is the mean over its tokens, and not the sum.
+        system: describes any experts or heads whose parameters lie beside the T5's.
     """
 
     fusion: str | None = None
@@ -35,20 +41,15 @@ class Record:
     is_inferred: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fusion, str | None):
-            raise InputError(f"fusion must be a method's name, not {quote(self.fusion)}")
-        if not isinstance(self.system, dict | None):
-            raise InputError(f"system must be an object, not {quote(self.system)}")
         if self.layout not in LAYOUTS:
             raise unknown("layout", str(self.layout), LAYOUTS)
         if self.ensemble_rule not in ENSEMBLE_RULES:
             raise unknown("ensemble rule", str(self.ensemble_rule), ENSEMBLE_RULES)
-        if not isinstance(self.length_normalize, bool):
-            found = quote(self.length_normalize)
-            raise InputError(f"length_normalize must be true or false, not {found}")
+        super().__post_init__()
 
     @classmethod
-    def from_files(cls, files: Files) -> "Record":
+    def from_files(cls, files: CheckpointFiles) -> "Record":
+        """Reads a checkpoint's record, or infers one from the model's name."""
         path = files.find(RECORD)
         if path is None:
             if (named := cls.from_name(files.name)) != cls():
@@ -60,7 +61,7 @@ class Record:
         saved = read_json(path)
         check_version(saved.pop("format_version", None), FORMAT_VERSION, path)
         try:
-            known = [one.name for one in fields(cls) if one.compare]
+            known = [setting.name for setting in fields(cls) if setting.compare]
             if surplus := saved.keys() - known:
                 raise unknown("setting", min(surplus), known)
             return cls(**saved)
@@ -69,7 +70,7 @@ class Record:
 
     @classmethod
     def from_name(cls, name: str) -> "Record":
-        """Goes by the last part of a Hub name or a path, or by the model of a cached snapshot."""
+        """Infers a record from the last part of a Hub name or path, or a cached snapshot's."""
         path = Path(name.lower())
         model = path.name
         if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
@@ -79,7 +80,10 @@ class Record:
         return cls(layout="paper" if _LM_ADAPTED_OR_T0.search(model) else "t5")
 
     def continuing(self, folder: object, layout: str | None) -> "Record":
-        """For a folder whose work is in `layout`. Version 0.1.0 did not read `_name_or_path`."""
+        """Returns the record with which to go on in a folder whose work so far is in `layout`.
+
+        Version 0.1.0 did not read `_name_or_path`, so it may have chosen another layout.
+        """
         if not (self.is_inferred and layout == "t5"):
             return self
         warn(

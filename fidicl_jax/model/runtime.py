@@ -73,7 +73,7 @@ def check_dtype(name: str, *, training: bool = False) -> None:
 
 
 def resolve_dtype(name: str, *, training: bool = False) -> jnp.dtype:
-    """The float type, which int8 too has for all that it does not round."""
+    """Returns the float type for a `--dtype`. int8 has float32 for all that it does not round."""
     check_dtype(name, training=training)
     if name == INT8:
         name = "float32"
@@ -96,18 +96,18 @@ def has_fast_bfloat16(device: jax.Device, cpu_info: Path = Path("/proc/cpuinfo")
 
 
 def accelerator_bytes(device: jax.Device) -> int | None:
-    """The memory that JAX may use on a GPU or a TPU."""
+    """Returns the memory that JAX may use on a GPU or a TPU, or None for a CPU."""
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def training_bytes() -> int:
-    """For each device. CPU devices share half of the host's memory."""
+    """Returns the memory that training may use on a device. CPUs share half of the host's."""
     share = psutil.virtual_memory().total // 2 // jax.local_device_count()
     return accelerator_bytes(jax.local_devices()[0]) or share
 
 
 def mesh_for(model: T5, dtype: DTypeLike) -> Mesh:
-    """For inference, which is fastest with whole weights on each device."""
+    """Returns a mesh for inference, with whole weights on each device if they fit."""
     check_not_forked()
     size = sum(leaf.size for leaf in jax.tree.leaves(model)) * jnp.dtype(dtype).itemsize
     limit = accelerator_bytes(jax.local_devices()[0])
@@ -117,7 +117,7 @@ def mesh_for(model: T5, dtype: DTypeLike) -> Mesh:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -144,7 +144,7 @@ def matmul_ceiling(dtype: DTypeLike, seconds: float = 0.2) -> Ceiling:
 
 @jax.jit(static_argnums=(0, 1))
 def _numbers(size: int, dtype: jnp.dtype) -> Shaped[Array, "size size"]:
-    """Chips draw less power on constants, and so run faster than they can on real numbers."""
+    """Returns a random matrix. Chips draw less power on constants, and so run too fast."""
     return (8 * jax.random.normal(jax.random.key(0), (size, size))).astype(dtype)
 
 

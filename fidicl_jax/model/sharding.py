@@ -28,7 +28,7 @@ RULES: dict[str | None, str | tuple[str, ...]] = {
 
 
 def grid(devices: int, fsdp: int = 1, tensor: int = 1) -> tuple[int, int, int]:
-    """The sizes of AXES. The data axis takes the devices that are left."""
+    """Returns the sizes of AXES. The data axis takes the devices that are left."""
     if min(fsdp, tensor) < 1 or devices % (fsdp * tensor):
         raise InputError(
             f"fsdp={fsdp} and tensor={tensor} do not fit {devices} device(s); "
@@ -66,16 +66,17 @@ def platform(mesh: Mesh | AbstractMesh) -> str:
 
 
 def batch_shards(mesh: Mesh | AbstractMesh) -> int:
-    """What a batch axis must be a multiple of."""
+    """Returns the number of parts that a batch axis is split into."""
     return mesh.shape.get(DATA, 1) * mesh.shape.get(FSDP, 1)
 
 
 def along(mesh: Mesh, *axes: str | None) -> NamedSharding:
-    """For an array whose leading axes have these logical names. With none, it is replicated."""
+    """Returns the sharding of an array whose leading axes have these logical names."""
     return NamedSharding(mesh, PartitionSpec(*map(RULES.get, axes)))
 
 
 def of_model(model: T, mesh: Mesh) -> T:
+    """Returns the model with each parameter's sharding in place of its value."""
     return _map_params(lambda _, axes: along(mesh, *axes), model)
 
 
@@ -86,7 +87,7 @@ def constrain(x: Array, *axes: str | None) -> Array:
 
 
 def gathered(module: T) -> T:
-    """Weights with their FSDP shards joined. Left to itself, XLA may move activations instead."""
+    """Joins the weights' FSDP shards. Left to itself, XLA may move activations instead."""
 
     def gather(value: Array, axes: Sequence[str]) -> Array:
         # One layer of a stack keeps the stack's names.
@@ -96,12 +97,12 @@ def gathered(module: T) -> T:
 
 
 def upload(value: np.ndarray, where: NamedSharding) -> Array:
-    """Every host has all of `value` and sends its own slices. `device_put` would compare them."""
+    """Sends this host's slices of `value`, which all hosts have. `device_put` compares them."""
     return jax.make_array_from_callback(value.shape, where, value.__getitem__)
 
 
 def download(value: Array) -> np.ndarray:
-    """The whole array. If it spans hosts, all of them must ask."""
+    """Returns the whole array. If it spans hosts, all of them must call this."""
     if isinstance(value, np.ndarray) or value.is_fully_addressable:
         return np.asarray(value)
     return multihost_utils.process_allgather(value, tiled=True)

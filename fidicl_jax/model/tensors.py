@@ -8,18 +8,18 @@ import numpy as np
 from safetensors import safe_open
 
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.model.files import Files, read_json, reading
-from fidicl_jax.model.torch_file import Stored, read_torch_file
+from fidicl_jax.model.files import CheckpointFiles, read_json, reading
+from fidicl_jax.model.torch_file import StoredTensor, read_torch_file
 
 SAFETENSORS, PICKLED, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
 
 
-def list_tensors(files: Files) -> dict[str, Stored]:
+def list_tensors(files: CheckpointFiles) -> dict[str, StoredTensor]:
     found = files.find(SAFETENSORS, SAFETENSORS + _INDEX, PICKLED, PICKLED + _INDEX)
     if found is None:
         raise files.lacks_model(f"weights file ({SAFETENSORS} or {PICKLED})")
     read = _read_safetensors if found.name.startswith(SAFETENSORS) else read_torch_file
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in _shards(files, found) if found.name.endswith(_INDEX) else [found]:
         with reading(path):
             shard = read(path)
@@ -29,7 +29,7 @@ def list_tensors(files: Files) -> dict[str, Stored]:
     return tensors
 
 
-def _shards(files: Files, index: Path) -> list[Path]:
+def _shards(files: CheckpointFiles, index: Path) -> list[Path]:
     paths = []
     with reading(index):
         for name in sorted(set(read_json(index)["weight_map"].values())):
@@ -42,7 +42,7 @@ def _shards(files: Files, index: Path) -> list[Path]:
     return paths
 
 
-def _read_safetensors(path: Path) -> dict[str, Stored]:
+def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     with safe_open(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118  (not iterable)
@@ -52,7 +52,7 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
                     f"{path} holds {quote(name, 100)} as {header.get_dtype()}; "
                     "only float32, bfloat16 and float16 tensors are read"
                 )
-            tensors[name] = Stored(tuple(header.get_shape()), partial(_read_one, path, name))
+            tensors[name] = StoredTensor(tuple(header.get_shape()), partial(_read_one, path, name))
     return tensors
 
 

@@ -12,7 +12,7 @@ from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.model.files import Files, read_json, reading, write_json
+from fidicl_jax.model.files import CheckpointFiles, read_json, reading, write_json
 
 PAD = 0
 EOS = 1
@@ -24,7 +24,7 @@ _Piece = ModelProto.SentencePiece
 
 
 class Tokenizer:
-    """`mark` is the id of `<extra_id_99>`, and `size` the embedding rows that the ids need."""
+    """T5's tokenizer. `mark` is the id of `<extra_id_99>`, and `size` the number of ids."""
 
     def __init__(self, model: bytes) -> None:
         self.model = model
@@ -54,10 +54,10 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
-        return cls.from_files(Files(str(folder), folder))
+        return cls.from_files(CheckpointFiles(str(folder), folder))
 
     @classmethod
-    def from_files(cls, files: Files) -> "Tokenizer":
+    def from_files(cls, files: CheckpointFiles) -> "Tokenizer":
         path = files.find(SPIECE, TOKENIZER_JSON)
         if path is None:
             raise files.lacks(f"tokenizer ({SPIECE} or {TOKENIZER_JSON})")
@@ -74,7 +74,7 @@ class Tokenizer:
             (folder / TOKENIZER_JSON).write_text(json.dumps(self._converted(proto)))
 
     def _converted(self, proto: ModelProto) -> dict[str, Any]:
-        """In the format of Hugging Face's tokenizers."""
+        """Returns the tokenizer in the JSON format of Hugging Face's tokenizers."""
         vocab = [(piece.piece, piece.score) for piece in proto.pieces]
         vocab += [(self._names[index], 0.0) for index in range(len(vocab), max(self._names) + 1)]
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
@@ -111,11 +111,11 @@ class Tokenizer:
         }
 
     def encode(self, text: str) -> list[int]:
-        """Ids without EOS. Any run of white space acts as one space."""
+        """Returns the text's ids, without EOS. Any run of white space acts as one space."""
         return self._processor.encode(_tidy(text))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Text for display, in which control tokens show by name."""
+        """Returns text for display, in which control tokens show by name."""
         parts: list[str] = []
         run: list[int] = []
         for index in map(int, ids):
@@ -130,7 +130,7 @@ class Tokenizer:
         return self._processor.id_to_piece(int(index)).startswith("▁")
 
     def unknown_share(self, text: str) -> float:
-        """The share of characters, spaces aside, that become `<unk>`."""
+        """Returns the share of characters, spaces aside, that become `<unk>`."""
         # An unknown piece comes back as the characters it stands for.
         pieces = self._processor.encode(_tidy(text), out_type=str)
         lost = sum(len(p) for p in pieces if self._processor.piece_to_id(p) == self.unk)
@@ -143,7 +143,7 @@ def _tidy(text: str) -> str:
 
 
 def _rebuild(path: Path) -> bytes:
-    """The sentencepiece model that a `tokenizer.json` was converted from."""
+    """Rebuilds the sentencepiece model that a `tokenizer.json` was converted from."""
     saved = read_json(path)
     vocab = saved["model"]["vocab"]
     if saved["model"].get("type", "Unigram") != "Unigram":

@@ -25,7 +25,7 @@ _TYPES = {"FloatStorage": np.float32, "BFloat16Storage": ml_dtypes.bfloat16, "Ha
 Extents = dict[str, tuple[int, int]]
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor on disk. Its memory is given back when the array that `read` returns is dropped."""
 
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, np.dtype(_TYPES[kind])))
 
 
-def read_torch_file(path: Path) -> dict[str, Stored]:
+def read_torch_file(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
@@ -123,7 +123,7 @@ def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, Extents]:
     return views, extents
 
 
-def _stored(path: Path, view: _View, start: int, length: int) -> Stored:
+def _stored(path: Path, view: _View, start: int, length: int) -> StoredTensor:
     dtype, offset = view.storage.dtype, operator.index(view.offset)
     shape, strides = (tuple(map(operator.index, sizes)) for sizes in (view.shape, view.strides))
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -137,4 +137,4 @@ def _stored(path: Path, view: _View, start: int, length: int) -> Stored:
         in_bytes = [stride * dtype.itemsize for stride in strides]
         return np.ndarray(shape, dtype, storage, offset * dtype.itemsize, in_bytes)
 
-    return Stored(shape, read)
+    return StoredTensor(shape, read)

@@ -14,7 +14,7 @@ from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.model import sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.t5 import T5, stays_float32
-from fidicl_jax.model.torch_file import Stored
+from fidicl_jax.model.torch_file import StoredTensor
 
 _EMBEDDING, _HEAD = "shared.weight", "lm_head.weight"
 _EMBEDDING_NAMES = (_EMBEDDING, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -65,9 +65,9 @@ def slots(model: T5) -> Iterator[Slot]:
 
 
 def match(
-    name: str, config: T5Config, tying_certain: bool, stored: Mapping[str, Stored]
-) -> tuple[T5, dict[str, Stored]]:
-    """A model with shapes but no values, and exactly the tensors that fill it."""
+    name: str, config: T5Config, tying_certain: bool, stored: Mapping[str, StoredTensor]
+) -> tuple[T5, dict[str, StoredTensor]]:
+    """Returns a model with shapes but no values, and exactly the tensors that fill it."""
     tensors = {key: tensor for key, tensor in stored.items() if key != _UNUSED}
 
     # A file may hold the embedding under any or all of its names.
@@ -104,7 +104,7 @@ def match(
     return model, tensors
 
 
-def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, mesh: Mesh) -> bytes:
+def fill(model: T5, tensors: Mapping[str, StoredTensor], dtype: DTypeLike, mesh: Mesh) -> bytes:
     """Sets every parameter, and returns a hash of a sample of each tensor as it was stored."""
     digest = hashlib.sha256()
     for slot in slots(model):
@@ -124,7 +124,7 @@ def fill(model: T5, tensors: Mapping[str, Stored], dtype: DTypeLike, mesh: Mesh)
 
 
 def unstack(model: T5) -> dict[str, np.ndarray]:
-    """The model's tensors in float32, under Hugging Face's names. Every process must call it."""
+    """Returns the tensors in float32, under Hugging Face's names. Every process must call it."""
     tensors = {}
     for slot in slots(model):
         value = sharding.download(slot.param.get_value())
@@ -134,5 +134,5 @@ def unstack(model: T5) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _equal(first: Stored, second: Stored) -> bool:
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     return np.array_equal(first.read(), second.read())

@@ -17,7 +17,7 @@ from fidicl_jax.model.checkpoint import export_checkpoint, load_checkpoint
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
 from fidicl_jax.model.tokenizer import EOS, Tokenizer
-from fidicl_jax.model.torch_file import Stored
+from fidicl_jax.model.torch_file import StoredTensor
 
 Q = "decoder.block.1.layer.1.EncDecAttention.q.weight"
 SAVERS = {
@@ -212,7 +212,9 @@ def test_xxl_maps_by_shapes_alone(tmp_path):
     config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu")
     with torch.device("meta"):
         tensors = transformers.T5ForConditionalGeneration(config).state_dict()
-    stored = {k: Stored(tuple(v.shape), None) for k, v in tensors.items() if "embed_tok" not in k}
+    stored = {
+        k: StoredTensor(tuple(v.shape), None) for k, v in tensors.items() if "embed_tok" not in k
+    }
     saved = sizes | {"model_type": "t5", "feed_forward_proj": "gated-gelu"}
     (tmp_path / "config.json").write_text(json.dumps(saved | {"tie_word_embeddings": False}))
     model, _ = weights.match("xxl", *hf_config.read_config(locate(tmp_path)), stored)

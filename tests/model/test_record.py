@@ -66,10 +66,10 @@ def test_the_file_outranks_the_name(tmp_path):
         ({"layout": "gpt"}, "unknown layout"),
         ({"ensemble_rule": 3}, "unknown ensemble rule"),
         ({"fusion": []}, "fusion must be"),
-        ({"length_normalize": "no"}, "true or false"),
+        ({"length_normalize": "no"}, "True or False"),
     ],
 )
 def test_bad_files(saved, message, tmp_path):
     (tmp_path / "fidicl.json").write_text(json.dumps({"format_version": 1} | saved))
-    with pytest.raises(InputError, match=f"fidicl.json: .*{message}"):
+    with pytest.raises(InputError, match=f"fidicl.json.*{message}"):
         Record.from_files(locate(tmp_path))

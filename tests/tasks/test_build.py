@@ -2,7 +2,6 @@
 
 import csv
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import tensorflow as tf
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.cli.main import main
 from fidicl_jax.data.store import Store
+from fidicl_jax.io import modules, progress
 from fidicl_jax.tasks import add_task, registry
 from fidicl_jax.tasks.build import build
 from fidicl_jax.tasks.own import TemplatedSource
@@ -24,12 +24,12 @@ TEMPLATE = "Review: {{ text }} ||| {{ label }}"
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FIDICL_DATA_DIR", "")
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for name, numbers in (("train", range(30)), ("valid", range(30, 36))):
         rows = "".join(f"meal {n};{['Bad', 'good'][n % 2]}\n" for n in numbers)
         Path(f"{name}.csv").write_text(f"Text;Label\n{rows}")
     before = set(seqio.TaskRegistry.names())
     yield
+    modules.unload()
     for name in set(seqio.TaskRegistry.names()) - before:
         seqio.TaskRegistry.remove(name)
 
@@ -49,7 +49,6 @@ def rendered(monkeypatch):
 
 
 def own(name="reviews", **changes):
-    seqio.TaskRegistry.remove(name)
     options = {"template": TEMPLATE, "choices": ["bad", "good"], "train": "train.csv"}
     return add_task(name, **options | changes).name
 
@@ -84,15 +83,16 @@ def test_a_change_never_reuses_stale_tokens(store):
         Store(store.root, other).select("reviews")
 
 
-def test_a_stopped_build_resumes_and_a_damaged_file_is_rebuilt(store, rendered):
+def test_a_stopped_build_resumes_and_a_damaged_file_is_rebuilt(store, rendered, monkeypatch):
     names = [own(), own("second")]
 
-    def stop(tasks, total):
+    def stop(tasks, *_):
         yield next(tasks)
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        build(store, names, track=stop)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(progress, "track", stop)
+        build(store, names)
     assert store.names() == []
     build(store, names)
     assert len(rendered) == 60
@@ -220,12 +220,12 @@ def test_list_show_and_build_with_a_users_module(tiny_folder, capsys):
         ("--tasks coppa", "did you mean copa"),
         ("--gin.Protocol.sedes=[0]", "did you mean Protocol.seeds"),
         ("--gin.Protcol.seeds=[0]", "did you mean Protocol"),
-        ("--gin.Data.own_tasks=[@Task]", "must be a list[Task]"),
+        ("--gin.Data.own_tasks=[@Task]", "must be an instance of Task"),
         ("--module absent/random.py", "no such file"),
         ("--gin.Protocol.seeds=0", "must be a list"),
         ("--gin_file runs/evalute.gin", "did you mean runs/evaluate.gin"),
         ("--gin_file runs/evaluate_shots.gin --perturbations wrong", "unknown perturbation"),
-        ("--gin_file runs/evaluate_perturbations.gin --shots 0", "whole numbers"),
+        ("--gin_file runs/evaluate_perturbations.gin --shots 0", "shots must be greater than"),
     ],
 )
 def test_mistakes_get_the_nearest_name(tiny_folder, capsys, flags, cause):

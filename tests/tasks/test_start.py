@@ -8,36 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import seqio
 
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.cli.main import main
 from fidicl_jax.config.data import Data, Task
 from fidicl_jax.data import provenance, store, transfer
-from fidicl_jax.io import module_inputs, modules
+from fidicl_jax.io import modules
 from tests import stores
 from tests.tasks.mock_hub import P3, p3_rows
 
 ROOT = Path(__file__).parents[2]
 TASK, OTHER = "glue_mrpc_equivalent", "glue_mrpc_paraphrase"
-MODULE = """
-from pathlib import Path
-from fidicl_jax.tasks import add_task
-from my_words import START
-add_task("mine", template=START + Path("template.txt").read_text(), train="rows.csv")
-"""
 
 
 @pytest.fixture(autouse=True)
 def workspace(checkpoint, hub, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
-    monkeypatch.setattr(module_inputs, "_stamps", {})
     hub.upload(P3, TASK, OTHER, train=p3_rows(9))
     Path("rows.csv").write_text("text,label\nsoup,good\n")
     yield
-    seqio.TaskRegistry.remove("mine")
-    sys.modules.pop("my_words", None)
-    modules._load.cache_clear()
+    modules.unload()
 
 
 @pytest.fixture
@@ -51,7 +41,7 @@ def builds(checkpoint, monkeypatch):
 
     def start(data, *names, skip_absent=False):
         with monkeypatch.context() as patch:
-            patch.delitem(sys.modules, "fidicl_jax.tasks")
+            patch.delitem(sys.modules, "seqio")
             patch.setattr(Data, "build_store", lambda *_, **__: None)
             options = {"build": True, "skip_absent": skip_absent}
             return data.open_store(checkpoint.tokenizer, names, **options) is None
@@ -78,10 +68,12 @@ def test_train_starts_with_no_request_and_no_tensorflow(hub, build, tiny_folder)
     build(Data(), TASK)
     hub.requests.clear()
     code = (
-        "import sys; from fidicl_jax.cli import main, train\n"
-        "train.Run = lambda _, __, sampler, *rest: lambda *_: print(sampler.tasks[0].name)\n"
-        "main.main(sys.argv[1:])\n"
-        "print(sys.modules.keys() & {'tensorflow', 'seqio', 'datasets', 'tasksource'})"
+        "import sys; from fidicl_jax.cli import main; from fidicl_jax.training import loop\n"
+        "def stop(job, *_):\n"
+        "    heavy = sys.modules.keys() & {'tensorflow', 'seqio', 'datasets', 'tasksource'}\n"
+        "    sys.exit(print(job.sampler.tasks[0].name, heavy))\n"
+        "loop.train = stop\n"
+        "main.main(sys.argv[1:])"
     )
     words = ["train", "--gin_file", "runs/smoke.gin", "--workdir", "work"]
     words += [f"--gin.Model.pretrained='{tiny_folder}'", "--gin.Validation.tasks=[]"]
@@ -145,26 +137,33 @@ def test_a_change_to_a_gin_task_is_noticed(build, builds):
     assert builds(data, "mine")
 
 
-@pytest.fixture
-def module():
-    Path("my_tasks.py").write_text(MODULE)
+def test_a_module_that_imports_no_seqio_keeps_the_quick_start(build, builds):
+    Path("my_methods.py").write_text("import my_words")
     Path("my_words.py").write_text("START = 'Review: '")
-    Path("template.txt").write_text("{{ text }} ||| {{ label }}")
-    return Data(modules=["my_tasks.py"])
+    build(data := Data(modules=["my_methods.py"]), TASK)
+    assert not builds(data, TASK)
+    edit("my_words.py", "e", "a")  # it may have defined the task before
+    assert builds(data, TASK)
 
 
-@pytest.mark.parametrize("file", ["my_tasks.py", "my_words.py", "template.txt", "rows.csv"])
-def test_a_change_to_what_a_module_reads_is_noticed(module, build, builds, file):
-    build(module, "mine")
-    assert not builds(module, "mine")
-    edit(file, "e", "a")
-    assert builds(module, "mine")
-
-
-def test_a_module_that_reads_the_environment_runs_at_each_start(module, build, builds):
-    Path("my_words.py").write_text("import os\nSTART = os.environ.get('START', '')")
-    build(module, "mine")
-    assert builds(module, "mine")
+def test_a_module_with_tasks_is_checked_at_each_start(checkpoint, build):
+    Path("my_tasks.py").write_text(
+        "from fidicl_jax.tasks import add_task\n"
+        "add_task('mine', template=open('template.txt').read(), train='rows.csv')"
+    )
+    Path("template.txt").write_text("Review: {{ text }} ||| {{ label }}")
+    build(Data(modules=["my_tasks.py"]), "mine")
+    edit("template.txt", "Review", "Remark")
+    code = (
+        "from fidicl_jax.config.data import Data\n"
+        "from fidicl_jax.model.checkpoint import load_tokenizer\n"
+        f"tokenizer, data = load_tokenizer({checkpoint.name!r}), Data(modules=['my_tasks.py'])\n"
+        "store = data.open_store(tokenizer, ['mine'], build=True, skip_absent=False)\n"
+        "print(tokenizer.decode(store.open(store.task('mine'), 'train')[0].input))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"Remark: soup\n", b"")
 
 
 def test_a_token_file_is_hashed_once_until_it_is_written(checkpoint, monkeypatch):
@@ -206,8 +205,9 @@ def test_only_tensorflow_is_told_not_to_look_for_a_vms_credentials():
         "stand_in.config.list_physical_devices.side_effect = EOFError\n"
         "try: import fidicl_jax.tasks\n"
         "except EOFError: (getenv := ctypes.CDLL(None).getenv).restype = ctypes.c_char_p\n"
-        "print(getenv(b'NO_GCE_CHECK'), os.environ.get('NO_GCE_CHECK'))"
+        "print(getenv(b'NO_GCE_CHECK'), os.environ.get('NO_GCE_CHECK'))\n"
+        "print(getenv(b'TF_CPP_MIN_LOG_LEVEL'), getenv(b'TF_ENABLE_ONEDNN_OPTS'))"
     )
-    unset = {name: value for name, value in os.environ.items() if name != "NO_GCE_CHECK"}
+    unset = {name: value for name, value in os.environ.items() if name[:3] not in ("NO_", "TF_")}
     done = subprocess.run([sys.executable, "-c", code], env=unset, cwd=ROOT, capture_output=True)
-    assert done.stdout.split() == [b"b'true'", b"None"], done.stderr
+    assert done.stdout.split() == [b"b'true'", b"None", b"None", b"None"], done.stderr

@@ -34,7 +34,7 @@ SUITES: dict[str, list[str]] = _LISTS["suites"] | {"bigbench_valid": BIGBENCH}
 
 @cache
 def starting_points() -> list[str]:
-    """Of the models in the paper's tables, as "size/init"."""
+    """Returns the starting models of the paper's tables, each as "size/init"."""
     rows = csv.DictReader(RESULTS.read_text(encoding="utf-8").splitlines())
     found = {
         f"{row['size']}/{row['init']}" for row in rows if row["init"] not in ("none", "quoted")
