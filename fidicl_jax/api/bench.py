@@ -69,27 +69,23 @@ def benchmark(
         raise InputError("give --model or --shape, not both")
     if template and not task:
         raise InputError("--template needs --task")
-    name, devices, float_type = (
-        model or DEFAULT_MODEL,
-        config.hardware,
-        runtime.resolve_dtype(dtype),
-    )
+    name, data, devices = model or DEFAULT_MODEL, config.data, config.hardware
+    float_type = runtime.resolve_dtype(dtype)
     if dtype == runtime.INT8:
         trials.setdefault("parts", [part for part in PARTS if part not in (FINETUNE, TRAINING)])
-    config.data.find_methods(trials.get("fusion", ()))
+    data.find_methods(trials.get("fusion", ()))
     suite = Suite(**trials)
     runtime.check_dtype(dtype, training=FINETUNE in suite.parts or TRAINING in suite.parts)
     with lock.holding(output) if output else nullcontext():
         if output:
             check_writable(output / RECORD)
         devices.announce()
-        sizes = shape and load_config(f"models/{shape}.gin").model.shape
+        sizes = load_config(f"models/{shape}.gin").model.shape if shape else None
         sizes = sizes or read_config(locate(name))[0]
         run, workload = _training_run(config, sizes), Workload.random()
         if task:
-            store = config.data.open_store(
-                load_tokenizer(name), [task], build=config.data.can_build(), skip_absent=False
-            )
+            tokenizer = load_tokenizer(name)
+            store = data.open_store(tokenizer, [task], build=data.can_build(), skip_absent=False)
             workload = Workload.stored(store, task, template)
         record: Figures = {
             "model": f"random weights of the {shape} shape" if shape else name,
@@ -102,10 +98,10 @@ def benchmark(
         }
         try:
             if set(suite.parts) != {TRAINING}:
-                mesh = devices.for_inference()
-                t5 = (
-                    _random(sizes, dtype, mesh) if shape else open_model(name, dtype, devices).model
-                )
+                if shape:
+                    t5 = _random(sizes, dtype, devices.for_inference())
+                else:
+                    t5 = open_model(name, dtype, devices).model
                 suite.prediction(Engine(t5, attention=devices.attention), workload, record)
                 del t5  # to make room for the training state
                 gc.collect()

@@ -60,12 +60,8 @@ def compare(
     entrants = [Entrant(DIRECT, config.model.pretrained), *entrants]
     tokenizer, settings = _check(config, entrants), fields_of(config.downstream) | {"part": part}
     with lock.holding(output), runtime.compile_cache():
-        store = data.open_store(
-            tokenizer,
-            partition.to_build([part]),
-            build=data.can_build(),
-            skip_absent=training.skip_absent,
-        )
+        names, skip = partition.to_build([part]), training.skip_absent
+        store = data.open_store(tokenizer, names, build=data.can_build(), skip_absent=skip)
         members = partition.members(store, part)
         if left_out := [*partition.missing(part), *partition.absent(store, part)]:
             warn(f"going on without {listed(left_out)}")

@@ -58,16 +58,12 @@ def route_tasks(
         raise InputError(f"CrossFit's {unregistered[0]} has no registered task")
     with claimed(output, inputs=[model]):
         checkpoint = open_model(model, dtype or ("float32" if output else "auto"), whole=True)
-        experts = TrainedExperts(checkpoint, disable)
+        experts, tokenizer = TrainedExperts(checkpoint, disable), checkpoint.tokenizer
         router, hard, scores = experts.router, bool(output), []
         names = [registered(name) or name for name in tasks or router.tasks]
         if score or set(names) - set(router.tasks):
-            store = config.data.open_store(
-                checkpoint.tokenizer,
-                names,
-                build=config.data.can_build(),
-                skip_absent=config.training.skip_absent,
-            )
+            data, skip = config.data, config.training.skip_absent
+            store = data.open_store(tokenizer, names, build=data.can_build(), skip_absent=skip)
             partition = Partition(test=tasks or names, metrics=config.partition.metrics)
             members = partition.members(store, "test")
             shares = {m.name: experts.shares(m.task, store, hard=hard) for m in members}
@@ -76,16 +72,14 @@ def route_tasks(
         if output and len(shares) != 1:
             raise InputError("--output exports one task's experts; name it with --tasks")
         if score:
-            layout = Layout.named(checkpoint.record.layout, checkpoint.tokenizer)
+            layout = Layout.named(checkpoint.record.layout, tokenizer)
             layout, search = replace(layout, zero_shot_input=512), config.downstream.search
             validator = AnswerValidator(store, members, layout, limit, search)
             for member in members:
                 routed = replace(checkpoint, model=experts.model(shares[member.name]))
                 scores.append((member.name, member.metric, validator.score(routed, member)))
         if output:
-            t5, record = experts.model(*shares.values()), replace(checkpoint.record, system=None)
-            export_checkpoint(
-                replace(checkpoint, model=t5, record=record, method_params={}), output
-            )
+            plain = replace(checkpoint, model=experts.model(*shares.values()), method_params={})
+            export_checkpoint(replace(plain, record=replace(plain.record, system=None)), output)
             log.info("Wrote %s.", output)
     return TaskRoutes(router.layers, {name: x.tolist() for name, x in shares.items()}, scores)

@@ -30,11 +30,7 @@ def describe_heads(
     heads = [trained.table[name] for name in ([task] if task else trained.table.heads)]
     if not score:
         return [head._asdict() for head in heads]
-    store = config.data.open_store(
-        trained.tokenizer,
-        [head.task for head in heads],
-        build=config.data.can_build(),
-        skip_absent=config.training.skip_absent,
-    )
+    data, names, skip = config.data, [head.task for head in heads], config.training.skip_absent
+    store = data.open_store(trained.tokenizer, names, build=data.can_build(), skip_absent=skip)
     stored = ((head, task) for head in heads for task in store.select(head.task).tasks)
     return [head._asdict() | trained.score(store, task, limit) for head, task in stored]

@@ -34,16 +34,14 @@ def plan_run(config: Experiment, accelerator: Accelerator) -> dict[str, Any]:
     if platform == "tpu" and not is_native:
         warn("without the tpu extra, the CPU's compiler stands in: pip install '.[tpu]'")
     mesh = sharding.make_mesh(plan.absent_devices(accelerator), fsdp, tensor)
-    kernel, compiled_kernel = (
-        kernels.chosen(platform, dtype, hardware.attention),
-        hardware.attention,
-    )
+    kernel_name = hardware.attention
+    kernel = kernels.chosen(platform, dtype, kernel_name)
     if kernel and not is_native:
         warn("the CPU's compiler has no fused attention, so the memory is plain attention's")
-        compiled_kernel = kernels.PLAIN
+        kernel_name = kernels.PLAIN
     has_dropout = run.model.dropout_rate and run.model.encoder_attention_dropout
     with attention.planned_for(platform):
         memory = int(accelerator.chip.memory)
-        trainer = Trainer(run, shape, plan.LAYOUT, mesh, dtype, memory, attention=compiled_kernel)
+        trainer = Trainer(run, shape, plan.LAYOUT, mesh, dtype, memory, attention=kernel_name)
         log.info("Compiling for %s; a large model takes minutes.", accelerator.name)
         return plan.figures(trainer, accelerator, fused=bool(kernel and not has_dropout))

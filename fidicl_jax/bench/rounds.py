@@ -36,9 +36,8 @@ def alternate(
             rate, best = figures["flops_per_second"], max(before.best, after.best)
             figures |= {"ceiling": best, "share_of_ceiling": rate / best}
             figures["share_of_sustained"] = 2 * rate / (before.sustained + after.sustained)
-        found[index].append(
-            figures | {"peak_bytes": used.peak_bytes, "compile_seconds": used.compile_seconds}
-        )
+        figures |= {"peak_bytes": used.peak_bytes, "compile_seconds": used.compile_seconds}
+        found[index].append(figures)
     return [
         trial.labels
         | {name: median(figures[name] for figures in counted) for name in first}

@@ -80,10 +80,8 @@ class Suite:
         dtype: jnp.dtype,
     ) -> list[Figures]:
         """Times the step with each kernel in turn, since a device has room for only one state."""
-        mesh, runs = (
-            devices.for_training(model),
-            [(run, devices.attention or kernels.name_chosen())],
-        )
+        mesh = devices.for_training(model)
+        runs = [(run, devices.attention or kernels.name_chosen())]
         names = kernels.available(jax.default_backend(), dtype)
         if KERNELS in self.parts and names[1:]:
             steady = replace(run, model=replace(run.model, dropout_rate=0))

@@ -14,6 +14,7 @@ from fidicl_jax.data.examples import Episode
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import runtime
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.training.batching import Update
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.step import State
 from fidicl_jax.training.trainer import Trainer
@@ -39,14 +40,16 @@ def training_trial(
         drawn = [workload.queries[place] for place in places]
         return Episode("", drawn[: settings.shots], drawn[settings.shots :])
 
-    trainer.choose_shapes(lambda _: [episode() for _ in range(settings.count)])
-    updates = [
-        trainer.batcher([episode() for _ in range(settings.count)]) for _ in range(_PADDING_UPDATES)
-    ]
-    tokens = sum(one.tokens for update in updates for one in update.episodes)
-    places = sum(update.places for update in updates)
-    # The update whose padding is the median, so that neither luck decides the share.
-    updates.sort(key=lambda u: sum(e.tokens for e in u.episodes) / u.places)
+    def draw(_: int) -> list[Episode]:
+        return [episode() for _ in range(settings.count)]
+
+    def tokens(update: Update) -> int:
+        return sum(episode.tokens for episode in update.episodes)
+
+    trainer.choose_shapes(draw)
+    updates = [trainer.batcher(draw(step)) for step in range(_PADDING_UPDATES)]
+    # It times the update whose padding is the median, so that luck does not decide the result.
+    updates.sort(key=lambda update: tokens(update) / update.places)
     update = updates[len(updates) // 2]
     flops = trainer.needed_flops(update)
     states: list[State] = []
@@ -64,12 +67,10 @@ def training_trial(
         "attention": attention,
         "parameters": trainer.skeleton.size,
         "episodes": settings.count,
-        "tokens": sum(one.tokens for one in update.episodes),
+        "tokens": tokens(update),
         "dropout_rate": run.model.dropout_rate,
         "optimizer": run.optimizer.name,
-        "recomputes": max(
-            trainer.remat_for(batch.rows.ids.size) for batch in update.batches
-        ).name.lower(),
-        "padding": 1 - tokens / places,
+        "recomputes": max(trainer.remat_for(b.rows.ids.size) for b in update.batches).name.lower(),
+        "padding": 1 - sum(map(tokens, updates)) / sum(update.places for update in updates),
     }
     return Trial(labels, step)

@@ -57,7 +57,7 @@ class Accelerator:
 
     @property
     def topology(self) -> str:
-        """A TPU slice's usual shape, such as `v5e:4x8`."""
+        """The usual shape of this TPU slice, such as `v5e:4x8`."""
         doublings, count = self.devices.bit_length() - 1, self.chip.dimensions
         sides = [2 ** ((doublings + n) // count) for n in range(count)]
         family = re.sub(r"-\d+$", "", self.name).replace("v5litepod", "v5e")

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +42,8 @@ def router_logits(
 ) -> RouterLogits:
     hidden = jnp.einsum("tw,nwh->tnh", vectors, params["router/hidden/weight"])
     hidden = jax.nn.gelu(hidden + params["router/hidden/bias"], approximate=False)
-    logits = (
-        jnp.einsum("tnh,nho->tno", hidden, params["router/out/weight"]) + params["router/out/bias"]
-    )
+    logits = jnp.einsum("tnh,nho->tno", hidden, params["router/out/weight"])
+    logits += params["router/out/bias"]
     return logits.reshape(len(vectors), -1, count)
 
 
@@ -102,6 +102,6 @@ def disabled_mask(
     if bad := [name for name in names if name not in every]:
         raise unknown("expert", bad[0], every)
     disabled = np.isin(every, names).reshape(len(layers), count)
-    if (empty := disabled.all(1)).any():
-        raise InputError(f"that disables every expert of {layers[empty.argmax()]}; leave it one")
+    if empty := list(compress(layers, disabled.all(1))):
+        raise InputError(f"that disables every expert of {empty[0]}; leave it one")
     return disabled

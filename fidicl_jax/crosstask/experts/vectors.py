@@ -44,9 +44,8 @@ class TaskEmbedder:
         file = self._store.open(task, task.few_shot_split)
         rows = [file[i] for i in np.random.default_rng(0).permutation(len(file))[:_TUNING_ROWS]]
         subset = rows[: self._experts.vector_examples]
-        features = (
-            self._text(subset) if self._experts.vectors == TEXT else self._fisher(rows, subset)
-        )
+        is_text = self._experts.vectors == TEXT
+        features = self._text(subset) if is_text else self._fisher(rows, subset)
         return features / (np.linalg.norm(features) or 1)
 
     def _text(self, rows: Sequence[Example]) -> Float[np.ndarray, " embed"]:
@@ -57,7 +56,7 @@ class TaskEmbedder:
     def _fisher(
         self, rows: Sequence[Example], subset: Sequence[Example]
     ) -> Float[np.ndarray, " features"]:
-        """Tunes IA3's vectors on `rows`, and sums their squared gradients over `subset` of them."""
+        """Tunes IA3's vectors on `rows`, and sums their squared gradients over `subset`."""
         tuned = self._tuner.train([[row] for row in rows])
         squares = (jax.tree.map(jnp.square, self._tuner.gradient(tuned, row)) for row in subset)
         leaves = map(jax.tree.leaves, squares)

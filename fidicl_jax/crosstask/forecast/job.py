@@ -103,12 +103,10 @@ class Forecast:
 
     def _regressors(self) -> dict[str, Regressor]:
         known: dict[str, Regressor] = {MLP: self.mlp, **BASELINES}
-        try:
-            return (
-                known if [*self.predictors] == ["all"] else {n: known[n] for n in self.predictors}
-            )
-        except KeyError as error:
-            raise unknown("predictor", error.args[0], known) from None
+        names = list(known) if list(self.predictors) == ["all"] else self.predictors
+        if bad := [name for name in names if name not in known]:
+            raise unknown("predictor", bad[0], known)
+        return {name: known[name] for name in names}
 
     def _write_predictions(
         self, records: Records, features: list[str], task: str | None, regressor: Regressor

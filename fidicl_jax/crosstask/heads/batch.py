@@ -85,9 +85,12 @@ class HeadBatcher:
                 decisions.append(Decision(index, slice(first, len(lines)), gold))
         size = bucket(len(lines), math.lcm(step, self.shards), 1)
         lines += [(0, 0, 0, at) for at in range(len(lines), size)]
-        columns, right = np.array(lines, np.int32).T, np.zeros(size, np.float32)
+        token, weight_row, bias_row, decision = np.array(lines, np.int32).T
+        right = np.zeros(size, np.float32)
         right[[d.candidates.start + d.gold for d in decisions if d.gold is not None]] = 1
-        return HeadBatch(rows, tasks.reshape(rows.ids.shape), *columns, right), segments, decisions
+        by_token = tasks.reshape(rows.ids.shape)
+        batch = HeadBatch(rows, by_token, token, weight_row, bias_row, decision, right)
+        return batch, segments, decisions
 
     def _segments(self, example: Example, kind: str) -> list[Ids]:
         """Returns the input, once for each option if it has any. A sentinel is the class token."""

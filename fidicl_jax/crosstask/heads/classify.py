@@ -120,7 +120,7 @@ def _by_head(task: str, trained: TrainedHeads, rows: Iterable[tuple[Item, str]])
         if not text:
             yield {}
         elif head.kind == TAGS:
-            yield {"prediction": [head.labels[word.log_probs.argmax()] for word in next(decided)]}
+            yield {"prediction": [head.labels[int(d.log_probs.argmax())] for d in next(decided)]}
         else:
             yield _ranked(names(item), next(decided)[0].log_probs)
 
