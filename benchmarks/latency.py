@@ -50,7 +50,7 @@ def main() -> None:
     encode = checkpoint.tokenizer.encode
     choices = tuple(tuple(encode(choice)) for choice in task.choices)
     examples = [Example(np.array(encode(query)), choices=choices) for query in batch]
-    flops = scoring_flops(checkpoint.model.config, fitted.fitted.scorer.arrangement, examples) / len(batch)
+    flops = scoring_flops(checkpoint.model.config, rte.arrangement(fitted), examples) / len(batch)
     print(f"batch: {1 / share[0]:.2f} queries a second", end=", ")
     print(f"{flops / share[0] / sustained:.0%} of the sustained matmul rate")
     for name, each, one in zip(("by the clock", "in CPU time"), share, alone, strict=True):

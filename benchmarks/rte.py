@@ -11,11 +11,13 @@ import numpy as np
 import yaml
 
 from benchmarks import common
+from fidicl_jax.fusion.layout import Arrangement
+from fidicl_jax.learners.fusion import FittedFusion
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 MODEL = "google/flan-t5-base"
 
@@ -45,11 +47,19 @@ def load(mirror: Path, split: str = "validation") -> Rte:
 
 
 def predictor(checkpoint: Checkpoint, rte: Rte, fusion: str, layout: str = "paper") -> Predictor:
-    task = Task.build([Item("", {"text": x}, y) for x, y in rte.shots], rte.choices, source="RTE")
+    task = FewShotTask.build(
+        [Item("", {"text": x}, y) for x, y in rte.shots], rte.choices, source="RTE"
+    )
     with warnings.catch_warnings(action="ignore"):  # that the model was not trained for fusion
         return Predictor.fit(
             checkpoint, task, Prompt("{{ text }}"), Settings(fusion=fusion, layout=layout)
         )
+
+
+def arrangement(predictor: Predictor) -> Arrangement:
+    """Returns how a fusion method's predictor lays out its shots, for counting FLOPs."""
+    assert isinstance(predictor.fitted, FittedFusion)
+    return predictor.fitted.scorer.arrangement
 
 
 def scores(fitted: Predictor, queries: Sequence[str]) -> np.ndarray:

@@ -48,9 +48,7 @@ def main() -> None:
         examples = [Example(np.array(encode(query)), choices=choices) for query in task.queries]
         for fusion in ("zero-shot", "fid"):
             fitted = rte.predictor(checkpoint, task, fusion)
-            flops = scoring_flops(config, fitted.fitted.scorer.arrangement, examples) * (
-                dtype == "float32"
-            )
+            flops = scoring_flops(config, rte.arrangement(fitted), examples) * (dtype == "float32")
             trials.append(
                 trial(f"fidicl-jax {fusion} {dtype}", partial(rte.scores, fitted), None, flops)
             )

@@ -7,7 +7,7 @@ default.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -25,28 +25,14 @@ Scorer = Callable[[Iterable[Example]], Iterator[Scores]]
 State = Mapping[str, np.ndarray]
 
 
-class SupportSet(Protocol):
-    """A user's labelled rows, as `Learner.fit` reads them."""
+class SupportSet(NamedTuple):
+    """A user's labelled rows. Only a learner that `has_fixed_classes` gets more than the first."""
 
-    @property
-    def examples(self) -> Sequence[Example]:
-        """The shots. They are tokenised on first use, so a restored fit need not pay for that."""
-
-    @property
-    def classes(self) -> tuple[Answer, ...]:
-        """The tokens of each class's name."""
-
-    @property
-    def labels(self) -> Bool[np.ndarray, "shots classes"]:
-        """Which classes each shot has."""
-
-    @property
-    def multi_label(self) -> bool:
-        """Whether a row may have several classes."""
-
-    @property
-    def log_priors(self) -> Float[np.ndarray, " classes"] | None:
-        """The classes' log shares, where the user gave them in place of those among the shots."""
+    tokenize: Callable[[], Sequence[Example]]  # gives the shots; a restored fit need not call it
+    classes: tuple[Answer, ...] = ()  # the tokens of each class's name
+    labels: Bool[np.ndarray, "shots classes"] = np.zeros((0, 0), bool)
+    multi_label: bool = False
+    log_priors: Float[np.ndarray, " classes"] | None = None  # in place of the shots' shares
 
 
 class Scored(NamedTuple):
@@ -138,7 +124,7 @@ class Learner:
 
     def fit(self, supports: SupportSet, state: State) -> Fitted:
         """Learns from a user's shots, or restores the result of that from a saved `state`."""
-        return FittedScorer(self(supports.examples))
+        return FittedScorer(self(supports.tokenize()))
 
     def hold(self, queries: Sequence[Example]) -> Sequence[Example]:
         """Returns the queries, prepared for scoring against many sets of shots."""

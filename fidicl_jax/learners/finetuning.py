@@ -95,7 +95,7 @@ class FineTuner(Learner):
         if state:
             trained = self._upload({name.removeprefix(_STORED): state[name] for name in state})
         else:
-            trained = self.train([[shot] for shot in supports.examples])
+            trained = self.train([[shot] for shot in supports.tokenize()])
         return FittedTuner(self.scorer(trained), trained)
 
     def identity(self, checkpoint: Checkpoint) -> dict[str, str]:

@@ -13,13 +13,13 @@ import numpy as np
 from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.fusion.methods import AUTO
-from fidicl_jax.learners.base import State
+from fidicl_jax.learners.base import State, SupportSet
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
+from fidicl_jax.predict.repeats import warn_of_repeats
 from fidicl_jax.predict.self_check import SelfCheck, self_check
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.support_set import TaskSupports
 from fidicl_jax.predict.task import FewShotTask, Item, clean_choices
 
 log = logging.getLogger(__name__)
@@ -51,12 +51,12 @@ class Predictor:
         worded = (prompt.wording.get(name, name) for name in task.classes)
         if lost := [name for name in worded if tokenizer.unknown_share(name) > 0.5]:
             warn(f"the label {quote(lost[0])} is unknown to the tokenizer, and so to the model")
-        supports = TaskSupports(
-            task,
-            self._prompter,
-            lambda shot, tally: self._query(shot, tally).example,
-            resolved.log_priors(task),
-        )
+        supports, log_priors = SupportSet(self._tokenize_shots), resolved.log_priors(task)
+        if self.learner.has_fixed_classes:
+            classes = self._prompter.answers(task.classes)
+            supports = SupportSet(
+                self._tokenize_shots, classes, task.label_table, task.multi_label, log_priors
+            )
         self.fitted, self.is_warm = self.learner.fit(supports, state or {}), False
 
     @classmethod
@@ -194,6 +194,17 @@ class Predictor:
             }
             for index in np.argsort(-weights, kind="stable")[:count].tolist()
         ]
+
+    def _tokenize_shots(self) -> list[Example]:
+        tally, examples = Tally(), []
+        for shot in self.task.shots:
+            example = self._query(shot, tally).example
+            if example is None:
+                raise InputError(f"{shot.where}: the shot has an empty text")
+            examples.append(example)
+        tally.report("shots", self._prompter.text_limit)
+        warn_of_repeats(self.task.shots, examples, self.checkpoint.tokenizer)
+        return examples
 
     def _query(self, item: Item, tally: Tally) -> _Query:
         classes = self.task.classes

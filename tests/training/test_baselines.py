@@ -8,8 +8,7 @@ import pytest
 import torch
 import transformers
 
-from fidicl_jax import FewShotClassifier, InputError
-from fidicl_jax.cli import gin_files, run_setup
+from fidicl_jax import FewShotClassifier, InputError, load_config
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.store import Manifest, Store
 from fidicl_jax.evaluation.evaluate import evaluate_learners
@@ -138,7 +137,7 @@ def test_an_evaluation_compiles_once_and_resumes_by_row(checkpoint, tmp_path, mo
     assert wordings == [1, 2, 1] * 2 and len(list(folder.results())) == 8
     assert [one.step._compiled_accumulate._cache_size() for one in learners.values()] == [1, 1]
     assert "t-few ran with steps=2, unlike the paper's." in folder.read_record().notes
-    with pytest.raises(InputError, match="t-few was steps=2, and is as in the paper"):
+    with pytest.raises(InputError, match="t-few was 'steps=2', and is 'as in the paper'"):
         run([0], make_learners(checkpoint, ["t-few"], mesh))
 
 
@@ -156,5 +155,5 @@ def test_a_tuned_classifier_learns_and_loads_without_training(tiny_folder, tmp_p
 
 @pytest.mark.parametrize("name", BASELINES)
 def test_the_gin_files_hold_the_defaults(name):
-    gin_files.parse([f"methods/{name.replace('-', '_')}.gin"], [])
-    assert gin_files.make(run_setup.Evaluation).tunings == {name: BASELINES[name]()}
+    config = load_config(f"methods/{name.replace('-', '_')}.gin")
+    assert config.tunings() == {name: BASELINES[name]()}

@@ -66,7 +66,7 @@ class Readout(Learner):
         if linear and supports.log_priors is None:
             return FittedLinear(replace(self.reader, probes=("",)), classes, linear)
         if not (evidence and fit):
-            examples, labels = supports.examples, supports.labels
+            examples, labels = supports.tokenize(), supports.labels
             evidence, fit = self._learn(examples, labels, evidence, multi_label=multi_label)
         return FittedReadout(self, classes, evidence, fit, multi_label, supports.log_priors)
 

@@ -1,55 +1,15 @@
-"""A task's shots as a learner reads them, with warnings about shots that it cannot tell apart."""
+"""Warns of shots that the model cannot tell apart."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from jaxtyping import Bool, Float
-
-from fidicl_jax.data.examples import Answer, Example
-from fidicl_jax.errors import InputError, warn
+from fidicl_jax.data.examples import Example
+from fidicl_jax.errors import warn
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.predict.prompt import Prompter, Tally
-from fidicl_jax.predict.task import FewShotTask, Item
+from fidicl_jax.predict.task import Item
 
 
-@dataclass(frozen=True)
-class TaskSupports:
-    """The `SupportSet` of a user's task."""
-
-    task: FewShotTask
-    prompter: Prompter
-    tokenize: Callable[[Item, Tally], Example | None]
-    log_priors: Float[np.ndarray, " classes"] | None
-
-    @cached_property
-    def examples(self) -> list[Example]:
-        tally, examples = Tally(), []
-        for shot in self.task.shots:
-            example = self.tokenize(shot, tally)
-            if example is None:
-                raise InputError(f"{shot.where}: the shot has an empty text")
-            examples.append(example)
-        tally.report("shots", self.prompter.text_limit)
-        _warn_of_repeats(self.task.shots, examples, self.prompter.tokenizer)
-        return examples
-
-    @property
-    def classes(self) -> tuple[Answer, ...]:
-        return self.prompter.answers(self.task.classes)
-
-    @property
-    def labels(self) -> Bool[np.ndarray, "shots classes"]:
-        return self.task.label_table
-
-    @property
-    def multi_label(self) -> bool:
-        return self.task.multi_label
-
-
-def _warn_of_repeats(
+def warn_of_repeats(
     shots: Sequence[Item], supports: Sequence[Example], tokenizer: Tokenizer
 ) -> None:
     """Compares shots by their tokens, which is all that the model can tell them apart by."""
