@@ -22,33 +22,6 @@ class ToolError(InputError):
     """A tool ran, and failed."""
 
 
-def require(*tools: str) -> None:
-    """Raises an `InputError`, with the remedy, if a tool is not installed."""
-    for tool in tools:
-        if not shutil.which(tool):
-            raise InputError(f"{tool} is not on the PATH; {_REMEDIES.get(tool, 'install it')}")
-
-
-def run(command: Sequence[str], seconds: float = 300) -> str:
-    """Runs a command with no shell, and returns its standard output."""
-    require(command[0])
-    name = " ".join(takewhile(lambda word: not word.startswith("-"), command))
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="surrogateescape",
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise ToolError(f"{name} gave no answer in {seconds:g} seconds") from None
-    if done.returncode:
-        message = " ".join((done.stderr or done.stdout).split())[-1000:]
-        raise ToolError(f"{name} failed with status {done.returncode}: {message}")
-    return done.stdout
-
-
 @dataclass(frozen=True)
 class Shell:
     """Runs commands or, in a dry run, prints them and gives no output."""
@@ -56,11 +29,33 @@ class Shell:
     dry: bool = False
 
     def require(self, *tools: str) -> None:
-        if not self.dry:
-            require(*tools)
+        """Raises an `InputError`, with the remedy, if a tool is not installed."""
+        for tool in tools:
+            if not self.dry and not shutil.which(tool):
+                remedy = _REMEDIES.get(tool, "install it")
+                raise InputError(f"{tool} is not on the PATH; {remedy}")
 
     def run(self, command: Sequence[str], seconds: float = 300) -> str:
-        if not self.dry:
-            return run(command, seconds)
-        print(shlex.join(command))
-        return ""
+        """Returns the command's standard output. No shell reads its words."""
+        if self.dry:
+            print(shlex.join(command))
+            return ""
+        self.require(command[0])
+        name = " ".join(takewhile(lambda word: not word.startswith("-"), command))
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="surrogateescape",
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise ToolError(f"{name} gave no answer in {seconds:g} seconds") from None
+        if done.returncode:
+            message = " ".join((done.stderr or done.stdout).split())[-1000:]
+            raise ToolError(f"{name} failed with status {done.returncode}: {message}")
+        return done.stdout
+
+
+require, run = Shell().require, Shell().run  # for commands that a dry run needs too, or never meets

@@ -1,9 +1,7 @@
 """What a pod's workers get: fidicl-jax's source, and the user's working tree."""
 
 import io
-import json
 import os
-import re
 import tarfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from fidicl_jax.launch import shell
 
 _CLONE_FILES = {Path("constraints.txt"), Path("launch/install.sh"), Path("launch/job.py")}
 _TOP_LEVEL = ("gin", "launch", "tasks")  # in a clone, these lie beside the package
+_PROJECT_FILES = ("pyproject.toml", "constraints.txt", "README.md", "LICENSE")  # a wheel has them
 _PROJECT = Path("project")  # where a repository that is not ours lies, within our source
 
 
@@ -72,42 +71,20 @@ class Tree:
 
 
 def _add_installed(tar: tarfile.TarFile) -> None:
-    """Adds the installed fidicl-jax, which has checked the command, as a project to install."""
-    package, installed = Path(fidicl_jax.__file__).parent, metadata.distribution("fidicl-jax")
-    texts = {"pyproject.toml": _pyproject(installed).encode()}
-    # An editable install has the clone's pins, and a wheel carries them.
-    pins = package.with_name("constraints.txt")
-    carried = installed.read_text("extra_metadata/constraints.txt") or ""
-    texts["constraints.txt"] = pins.read_bytes() if pins.exists() else carried.encode()
-    for name in ("install.sh", "job.py", "cuda.txt"):
-        texts[f"launch/{name}"] = Path(__file__).with_name(name).read_bytes()
-    top = Path(fidicl_jax.__path__[-1])
-    for root, pattern in [(package, "**/*"), *((top, f"{name}/**/*") for name in _TOP_LEVEL)]:
-        for path in root.glob(pattern):
-            # Read, not added: an installer may have made the files links into its cache.
-            if path.is_file() and path.suffix != ".pyc" and path.name not in _TOP_LEVEL:
-                texts[f"fidicl_jax/{path.relative_to(root)}"] = path.read_bytes()
-    for name, text in sorted(texts.items()):
+    """Adds the installed fidicl-jax, which has checked the command, laid out as in a clone."""
+    package = Path(fidicl_jax.__file__).parent.resolve()
+    top = Path(__file__).parent.resolve().parent  # a clone, or in a wheel the package itself
+    files = {}
+    for name in _PROJECT_FILES:
+        carried = metadata.distribution("fidicl-jax").read_text(f"extra_metadata/{name}") or ""
+        files[name] = carried.encode() if top == package else (top / name).read_bytes()
+    for folder in (package, *(top / name for name in _TOP_LEVEL)):
+        for path in folder.rglob("*"):
+            inside = path.relative_to(folder)
+            if path.is_file() and path.suffix != ".pyc" and inside.parts[0] not in _TOP_LEVEL:
+                # Read, not added: an installer may have made the files links into its cache.
+                files[f"{folder.name}/{inside}"] = path.read_bytes()
+    for name, content in sorted(files.items()):
         entry = tarfile.TarInfo(name)
-        entry.size = len(text)
-        tar.addfile(entry, io.BytesIO(text))
-
-
-def _pyproject(installed: metadata.Distribution) -> str:
-    """Rebuilds a pyproject.toml from the installed package's metadata."""
-    groups: dict[str, list[str]] = {"": []}
-    for line in installed.requires or ():
-        extra = re.search(r"(;| and) extra == .(.+).$", line)
-        groups.setdefault(extra[2] if extra else "", []).append(line[: extra and extra.start()])
-    return "\n".join(
-        [
-            '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"',
-            f'[project]\nname = "fidicl-jax"\nversion = "{installed.version}"',
-            f"dependencies = {json.dumps(groups.pop(''))}",
-            "[project.optional-dependencies]",
-            *(f"{extra} = {json.dumps(lines)}" for extra, lines in groups.items()),
-            "[project.scripts]",
-            *(f'{script.name} = "{script.value}"' for script in installed.entry_points),
-            "",
-        ]
-    )
+        entry.size = len(content)
+        tar.addfile(entry, io.BytesIO(content))

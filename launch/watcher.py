@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from fidicl_jax.launch import job
@@ -22,17 +23,14 @@ _PATIENCE = 5  # polls for which a silent worker is awaited, once another has re
 T = TypeVar("T")
 
 
+@dataclass
 class _Interrupted(Exception):
-    """The attempt ended in a way that another may mend."""
+    """An attempt ended for a reason other than an error in the command."""
 
-    def __init__(self, why: object, *, stalled: bool = False, broken: bool = False) -> None:
-        super().__init__(why)
-        self.stalled = stalled  # it did no work, though its pod stayed up
-        self.broken = broken  # its pod is up, but has lost a worker
-
-
-class _Refused(_Interrupted):
-    """Cloud TPU would refuse another request too."""
+    reason: str
+    stalled: bool = False  # it saved no work, though its pod stayed up
+    broken: bool = False  # its pod is up, but has lost a worker
+    final: bool = False  # Cloud TPU would refuse another request too
 
 
 def watch(pod: Pod) -> int:
@@ -50,8 +48,8 @@ def watch(pod: Pod) -> int:
             break
         except _Interrupted as why:
             stalled, broken = stalled + 1 if why.stalled else 0, why.broken
-            _set_trouble(pod, str(why))
-            if isinstance(why, _Refused) or stalled == _MAX_STALLED:
+            _set_trouble(pod, why.reason)
+            if why.final or stalled == _MAX_STALLED:
                 again = f", as {stalled} attempts in a row made no progress" if stalled else ""
                 _log(f"Not retried{again}.")
                 break
@@ -71,7 +69,7 @@ def _replace_if_useless(pod: Pod, broken: bool) -> None:
         try:
             pod.create()
         except ToolError as error:
-            raise _Interrupted(error) from None
+            raise _Interrupted(str(error)) from None
 
 
 def _attempt(pod: Pod) -> int:
@@ -114,7 +112,7 @@ def _set_up(pod: Pod) -> None:
         except ToolError as error:
             _live_state(pod)
             if isinstance(error, WorkerError):
-                raise _Interrupted(error, stalled=True) from None
+                raise _Interrupted(str(error), stalled=True) from None
             _set_trouble(pod, _unreachable(pod, "the workers", str(error)))
             time.sleep(pod.request.poll)
 
@@ -149,7 +147,7 @@ def _live_state(pod: Pod) -> str | None:
     """Returns the pod's state, or raises `_Interrupted` if the pod has ended."""
     if (state := _until_answered(pod, pod.state)) == "FAILED":
         why, final = _until_answered(pod, pod.failure)
-        raise (_Refused if final else _Interrupted)(f"{pod.request.pod} failed: {why}")
+        raise _Interrupted(f"{pod.request.pod} failed: {why}", final=final)
     if state in ENDED:
         raise _Interrupted(f"{pod.request.pod} is {(state or 'gone').lower()}")
     return state

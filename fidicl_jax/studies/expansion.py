@@ -1,10 +1,9 @@
 """Turns a study's settings into its runs, and checks every run before any is started."""
 
-import graphlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -117,24 +116,22 @@ def tasks_by_model(config: Experiment) -> Iterator[tuple[str, Sequence[str], boo
 
 def _in_order(wanted: Sequence[str], defined: Mapping[str, Run]) -> list[str]:
     """Returns the wanted runs in their own order, each preceded by the runs that it needs."""
-    graph = {name: [*filter(None, [run.start]), *run.best_of] for name, run in defined.items()}
-    for name in [*wanted, *(need for needs in graph.values() for need in needs)]:
-        if name not in defined:
-            raise unknown("run", name, defined)
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        raise InputError(f"the runs form a cycle: {' -> '.join(error.args[1])}") from None
     order: list[str] = []
 
-    def visit(names: Sequence[str]) -> None:
+    def visit(names: Iterable[str], path: list[str]) -> list[str]:
         for name in names:
+            if name not in defined:
+                raise unknown("run", name, defined)
+            if name in path:
+                raise InputError(f"the runs form a cycle: {' -> '.join([*path, name])}")
             if name not in order:
-                visit(graph[name])
+                visit([*filter(None, [defined[name].start]), *defined[name].best_of], [*path, name])
                 order.append(name)
+        return order.copy()
 
-    visit(wanted)
-    return order
+    needed = visit(wanted, [])
+    visit(defined, [])  # a mistake in a run that is left out is reported too
+    return needed
 
 
 def _grid(name: str, run: Run) -> dict[str, dict[str, Any]]:

@@ -71,7 +71,7 @@ def run_study(
     folder = StudyFolder(path if is_remote(path) else path.absolute())
     with nullcontext() if coordinator or only else FolderLock(folder.path).held(), shown(progress):
         schedule = Schedule(runs, config.study.baseline, folder, hosts, only)
-        schedule.run()
+        schedule.run(show_progress=progress)
     if left := [
         name for name in ([only] if only else runs) if runs[name].record.status != FINISHED
     ]:

@@ -65,20 +65,21 @@ class Schedule:
         self._source_checked: set[str] = set()  # the runs whose starting model is unchanged
         self.failures: list[str] = []  # why each run failed or was blocked
 
-    def run(self) -> None:
+    def run(self, *, show_progress: bool) -> None:
         """Runs the remaining commands, and leaves each run's status in its record."""
         self._read_records()
         names = [self._only] if self._only else self._runs
         total = sum(len(self._remaining[name]) for name in names)
+        ended = self._run_commands()
         try:
-            for _ in progress.track(self._commands(), total, "commands"):
+            for _ in progress.track(ended, total, "commands", str) if show_progress else ended:
                 self._write_records(with_table=True)
         finally:
             self._pool.stop()
         self._write_records(with_table=True)
 
-    def _commands(self) -> Iterator[None]:
-        """Yields each time that a command ends."""
+    def _run_commands(self) -> Iterator[str]:
+        """Yields a line of progress each time that a command ends."""
         while self._start_ready_runs():
             name, worker = self._pool.wait()
             run, command, status = self._runs[name], self._remaining[name][0], worker.finish()
@@ -86,7 +87,7 @@ class Schedule:
                 run.record.done[self._remaining[name].pop(0)] = self._inputs[name, command]
             elif status not in _STOP_STATUSES:
                 self._fail(run, FAILED, f"{command} ended with status {status}", worker.last_line)
-            yield
+            yield f"{name}: {command} ended"
             # Hosts may not all see one failure alike, and would go on to different runs.
             if status in _STOP_STATUSES or (status and not self._one_host):
                 if status > 128:  # a launcher tells a killed command from a wrong one by this

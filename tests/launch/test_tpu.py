@@ -1,7 +1,6 @@
 import json
 import shlex
 import subprocess
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -215,13 +214,9 @@ def test_a_users_own_repository_gets_our_package_and_its_requirements(world, mon
     assert "overrides.txt --requirements requirements.txt\n" in world.read("installs")
 
     tree = world.pods()[0] / "1/fidicl/tree"
-    for name in ("fidicl_jax/gin/runs/smoke.gin", "fidicl_jax/tasks/__init__.py"):
+    sent = ("gin/runs/smoke.gin", "tasks/__init__.py", "fidicl_jax/py.typed", "launch/install.sh")
+    for name in (*sent, "constraints.txt", "pyproject.toml", "README.md", "LICENSE"):
         assert (tree / name).read_text() == (ROOT / name).read_text()
-    assert (tree / "constraints.txt").read_text() == (ROOT / "constraints.txt").read_text()
-    sent = tomllib.loads((tree / "pyproject.toml").read_text())["project"]
-    assert sent["optional-dependencies"]["tpu"] == ["jax[tpu]"]
-    assert "gin-config>=0.5" in sent["dependencies"]
-    assert sent["scripts"] == {"fidicl": "fidicl_jax.__main__:start"}
 
 
 def test_the_dry_runs_commands_work_when_pasted(world):
