@@ -64,7 +64,7 @@ def fidicl(tmp_path, monkeypatch, capsys):
             return main(command.split()), " ".join(capsys.readouterr().err.split())
         finally:
             METHODS.pop("idea", None)
-            modules._load.cache_clear()
+            modules.unload()
 
     return fidicl
 
