@@ -26,7 +26,7 @@ SIZES |= {"encoder_layers": 1, "decoder_layers": 1}
 
 def grown(cls):
     """As a later release might have it."""
-    new = [("novelty", tuple, dataclasses.field(default=(1,)))]
+    new = [("novelty", list | tuple, dataclasses.field(default=(1,)))]
     return dataclasses.make_dataclass(cls.__name__, new, bases=(cls,), frozen=True, kw_only=True)
 
 

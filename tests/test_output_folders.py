@@ -119,7 +119,7 @@ def test_training_refuses_other_weights_under_the_same_name(fidicl):
     tensors = load_file("model/model.safetensors")
     save_file({name: 2 * value for name, value in tensors.items()}, "model/model.safetensors")
     status, said = fidicl(TRAIN)
-    assert status == 1 and "the fingerprint of Model.pretrained was 27d9d4c2d1c98902" in said
+    assert status == 1 and "the fingerprint of Model.pretrained was '27d9d4c2d1c98902'" in said
     Path("model/model.safetensors").unlink()
     assert fidicl(TRAIN)[0] == 0
 

@@ -1,7 +1,7 @@
 """Stored files carry their format's version. This checks it, and reads and writes JSON ones."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from fidicl_jax.io.paths import make_folder, reaching
 T = TypeVar("T")
 
 _RESTORE = "restore it from a copy, or use a new folder"
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def check_version(found: object, newest: int, source: object) -> None:
