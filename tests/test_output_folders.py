@@ -13,8 +13,8 @@ from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.io import modules
 from fidicl_jax.io.lock import FolderLock
-from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.io.outputs import claimed
+from fidicl_jax.model.tokenizer import Tokenizer
 from tests import stores
 
 MODEL = Path(__file__).parent / "released/ff060b6/model"

@@ -11,7 +11,7 @@ import jax
 
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.io import hosts, lock, progress
-from fidicl_jax.io.identity import changed_inputs, changed_settings, warn_of_unrecorded
+from fidicl_jax.io.identity import check_same_run
 from fidicl_jax.io.paths import is_remote, reaching
 from fidicl_jax.training import summary
 from fidicl_jax.training.checkpoints import Checkpoints
@@ -132,15 +132,12 @@ class WorkFolder:
         self._saved_inputs = saved.get("inputs", {})
         self.inputs = self._saved_inputs | self.inputs
         plain = {RECIPE: "meta-training"}
-        changes = changed_settings(plain | saved["meaning"], plain | self._job.resume_identity)
-        if changes := changes or changed_inputs(self._saved_inputs, self.inputs):
-            raise InputError(
-                f"{self.path} holds another run ({'; '.join(changes)}); "
-                "restore the settings, or name another work folder"
-            )
+        remedy = "restore the settings, or name another work folder"
+        before, now = plain | saved["meaning"], plain | self._job.resume_identity
+        check_same_run(self.path, before, now, complete=True, remedy=remedy)
+        check_same_run(self.path, self._saved_inputs, self.inputs, remedy=remedy)
         if saved["step"] > self._job.config.training.steps:
             raise InputError(f"{self.path} is at step {saved['step']:,}, past Training.steps")
-        warn_of_unrecorded(self.path, self._saved_inputs, self.inputs)
 
     def _finish_saving(self) -> None:
         """After a failure, a save that is under way is still good. Its own failure is not news."""

@@ -151,7 +151,7 @@ def test_upstream_then_downstream(fidicl, tmp_path, capsys, steps):
     before = (out / "crossfit.json").read_text()
     assert fidicl("crossfit", *flags, gin=gin, bind=grid) == 0
     assert fidicl("crossfit", *flags, "--limit", 3, gin=gin, bind=grid) == 1
-    assert "limit has changed" in capsys.readouterr().err
+    assert "holds another run (limit was" in capsys.readouterr().err
     assert (out / "crossfit.json").read_text() == before
 
 
