@@ -32,9 +32,8 @@ class TablePrinter:
             self._print(text, shot["label"], f"weight {shot['weight']:.2f}", "")
 
     def _print_header(self, first: PredictedRow) -> None:
-        width = (
-            max(map(cell_len, ["prediction", *first.classes])) if first.classes else _CHOICE_WIDTH
-        )
+        longest = max(map(cell_len, first.classes), default=_CHOICE_WIDTH)
+        width = max(longest, len("prediction"))
         columns = {"prediction": width, "probability": len("probability")}
         if first.label is not None:
             columns["label"] = 2 * width if isinstance(first.added["prediction"], list) else width

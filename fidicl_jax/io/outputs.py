@@ -21,12 +21,9 @@ def claimed(*outputs: Path | None, inputs: Iterable[str | Path | None] = ()) -> 
     Raises:
         InputError: an output is also an input or another output, or another call is writing it.
     """
-    taken = {location(path) for path in inputs if path}
+    check_distinct(outputs, inputs)
     with ExitStack() as stack:
         for output in filter(None, outputs):
-            if location(output) in taken:
-                raise InputError(f"{output} is named twice, and writing it would lose its contents")
-            taken.add(location(output))
             lock = sidecar(output, "lock")
             try:
                 stack.enter_context(filelock.FileLock(lock, blocking=False))
@@ -37,6 +34,15 @@ def claimed(*outputs: Path | None, inputs: Iterable[str | Path | None] = ()) -> 
             # Deleted while still held: filelock does not count a lock on a deleted file.
             stack.callback(_delete, lock)
         yield
+
+
+def check_distinct(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:
+    """Raises an `InputError` if an output is also an input or another output, by any name."""
+    taken = {_location(path) for path in inputs if path}
+    for output in filter(None, outputs):
+        if _location(output) in taken:
+            raise InputError(f"{output} is named twice, and writing it would lose its contents")
+        taken.add(_location(output))
 
 
 def sidecar(output: Path, kind: str) -> Path:
@@ -51,8 +57,7 @@ def sidecar(output: Path, kind: str) -> Path:
     return target.with_name(f".{name}.fidicl-{kind}")
 
 
-def location(path: str | Path) -> str:
-    """Returns a text that is the same for every way of naming one file."""
+def _location(path: str | Path) -> str:
     return str(path) if is_remote(path) else os.path.realpath(path)
 
 

@@ -10,7 +10,7 @@ from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.rows import RowReader
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.task import Task
+from fidicl_jax.predict.task import FewShotTask
 
 SUPPORT = Path(__file__).with_name("demo_data") / "support.csv"
 QUERIES = SUPPORT.with_name("queries.csv")
@@ -24,7 +24,7 @@ def seconds_per_query(checkpoint: Checkpoint, fusion: str) -> float:
         list(reader.items(reader.open(path, ReadOptions(), labelled=True, limit=None)))
         for path in (SUPPORT, QUERIES)
     )
-    task = Task(shots, tuple(sorted({shot.label for shot in shots})))
+    task = FewShotTask(shots, tuple(sorted({shot.label for shot in shots})))
     settings = Settings(fusion=fusion, layout=record.layout, ensemble_rule=record.ensemble_rule)
     predictor = Predictor(checkpoint, task, reader.prompt, settings)
     list(predictor.predict(queries))

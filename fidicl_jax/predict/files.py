@@ -17,7 +17,7 @@ from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, READOUT
 from fidicl_jax.io.atomic import check_writable
 from fidicl_jax.io.checked import check
-from fidicl_jax.io.outputs import claimed, location
+from fidicl_jax.io.outputs import check_distinct, claimed
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.io.progress import shown
 from fidicl_jax.model import runtime
@@ -30,10 +30,10 @@ from fidicl_jax.predict.inputs import plain_number, read_labels, read_priors
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.records import OnRow, answer_table, classify_table
-from fidicl_jax.predict.rows import RowReader, Support, read_descriptions
+from fidicl_jax.predict.rows import LabelledRows, RowReader, read_descriptions
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.summary import PredictionSummary
-from fidicl_jax.predict.task import Task
+from fidicl_jax.predict.task import FewShotTask
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,12 @@ _CLASSIFYING = (
     *("choices", "choices_column", "classifier", "save_classifier", "descriptions", "top"),
     *("threshold", "priors", "multi_label", "explain", "length_normalize"),
 )
-_COUNT: TypeAdapter[Any] = TypeAdapter(PositiveInt)
-_NAMES: TypeAdapter[Any] = TypeAdapter(Sequence[str])
-_TYPES = {
-    "limit": _COUNT,
-    "top": _COUNT,
-    "explain": _COUNT,
-    "columns": _NAMES,
-    "query_columns": _NAMES,
+# `Settings`, `Search`, `Hardware` and `Prompt` check the other arguments.
+_TYPES: dict[str, TypeAdapter[Any]] = {
+    **dict.fromkeys(["queries", "support", "add", "descriptions"], TypeAdapter(str | Path)),
+    **dict.fromkeys(["limit", "top", "explain"], TypeAdapter(PositiveInt)),
+    **dict.fromkeys(["columns", "query_columns"], TypeAdapter(Sequence[str])),
+    **dict.fromkeys(["multi_label", "keep_tail", "generate", "quoting"], TypeAdapter(bool)),
 }
 
 
@@ -218,10 +216,12 @@ def predict_file(
         prompt = prompt.with_columns(text_column, label_column)
         reader = RowReader(prompt, choices_column, multi_label, verbatim=generate)
         wording = read_descriptions(descriptions, encoding) if descriptions else {}
-        labelled = Support("--choices", {}, classes)
+        labelled = LabelledRows("--choices", {}, classes)
         if shots_file:
             labelled, reader = reader.support(shots_file, shot_options, classes)
-        table = queries and reader.open(queries, query_options, labelled=False, limit=limit)
+        table = None
+        if queries:
+            table = reader.open(queries, query_options, labelled=False, limit=limit)
 
         if generate and table:
             shots = list(labelled.shots.values())
@@ -244,18 +244,18 @@ def predict_file(
 
 
 def _new_task(
-    support: Support,
+    support: LabelledRows,
     queries: Table | None,
     descriptions: Mapping[str, str],
     settings: Settings,
     *,
     multi_label: bool,
-) -> Task:
+) -> FewShotTask:
     """Builds the task, and checks that the descriptions and priors name its classes."""
     own_choices = queries is not None and "choices" in queries.found
     if not (support.shots or support.classes or own_choices):
         raise InputError("give labelled rows with --support, or --choices, or --classifier")
-    task = Task.build(
+    task = FewShotTask.build(
         [*support.shots.values()],
         support.classes,
         source=support.source,
@@ -273,7 +273,7 @@ def _restore(
     name: str,
     checkpoint: Checkpoint,
     asked: Settings,
-    added: Support,
+    added: LabelledRows,
     descriptions: Mapping[str, str],
 ) -> Predictor:
     """Opens a saved classifier with the threshold and priors asked for, and adds any new shots."""
@@ -309,9 +309,10 @@ def _check_arguments(arguments: Mapping[str, Any]) -> None:
             if name in given:
                 raise InputError(f"--{name.replace('_', '-')} {why}")
 
-    for name in given & _TYPES.keys():
-        check(_TYPES[name], arguments[name], name)
-    if arguments["generate"]:
+    for name, adapter in _TYPES.items():
+        if name in given:
+            check(adapter, arguments[name], name)
+    if "generate" in given:
         refuse(_CLASSIFYING, "does not go with --generate")
     else:
         refuse(_GENERATING, "needs --generate")
@@ -335,15 +336,15 @@ def _guard_files(
     """Checks that the outputs can be written, and returns the lock on them."""
     if inputs.count(STDIN) > 1:
         raise InputError("only one file can be standard input")
+    save_to, classifier = (path and storage.classifier_file(path) for path in (save_to, classifier))
+    check_distinct([output, save_to], inputs)
+    # An extended classifier holds all of the old one, and so may take its place.
+    check_distinct([output] if extending else [output, save_to], [classifier])
     if output:
         check_output(output)
     if save_to:
-        check_writable(save_to := storage.classifier_file(save_to))
-    classifier = classifier and storage.classifier_file(classifier)
-    # An extended classifier holds all of the old one, and so may take its place.
-    if extending and classifier and save_to and location(classifier) == location(save_to):
-        classifier = None
-    return claimed(output, save_to, inputs=[classifier, *inputs])
+        check_writable(save_to)
+    return claimed(output, save_to)
 
 
 def _without_none(**values: Any) -> dict[str, Any]:

@@ -54,14 +54,14 @@ def first_spellings(labels: Iterable[str]) -> dict[str, str]:
 
 
 def warn_of_lookalikes(classes: Sequence[str]) -> None:
-    """Warns of classes that may be one class typed in several ways, as only the user can tell."""
+    """Warns of labels that may be one class typed in several ways. Only the user can tell."""
     groups: dict[Decimal | str, list[str]] = {}
     for name in classes:
         groups.setdefault(_loose_key(name), []).append(name)
     if alike := [listing(names) for names in groups.values() if names[1:]]:
         warn(
-            f"the labels {_first_few(alike, '; also ')} look alike, but each is a class of its own; "
-            "if they mean the same, spell them the same"
+            f"the labels {_first_few(alike, '; also ')} look alike, but each is a class of its "
+            "own; if they mean the same, spell them the same"
         )
 
 

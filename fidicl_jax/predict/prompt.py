@@ -19,7 +19,7 @@ from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import METHODS, READOUT, Method
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 _LISTED_TOKENS = 64
 _MUCH_UNKNOWN = 0.2
@@ -67,7 +67,7 @@ class Prompt:
         """The part of `wording` that the user gave."""
         return {name: words for name, words in self.wording.items() if words != _spaced(name)}
 
-    def describing(self, task: Task, descriptions: Mapping[str, str]) -> "Prompt":
+    def describing(self, task: FewShotTask, descriptions: Mapping[str, str]) -> "Prompt":
         """Returns a copy in which the model reads these descriptions in place of the labels."""
         given = task.by_class(descriptions, "descriptions")
         kept = {name: words for name, words in given.items() if words.strip()}

@@ -15,7 +15,7 @@ from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.task import Item, check_shot_count, labelled
 
 
-class Support(NamedTuple):
+class LabelledRows(NamedTuple):
     """The labelled rows of a file."""
 
     source: str  # the file's name, for messages
@@ -71,7 +71,7 @@ class RowReader:
 
     def support(
         self, path: Path, options: ReadOptions, classes: Sequence[str]
-    ) -> tuple[Support, "RowReader"]:
+    ) -> tuple[LabelledRows, "RowReader"]:
         """Reads a file's labelled rows, and returns them with a reader for the queries.
 
         Any number of unlabelled rows may lie among them.
@@ -84,7 +84,7 @@ class RowReader:
             table = self.open(path, options, labelled=True, limit=None)
         reader = self.for_labels(table, classes)
         shots = labelled(reader._shots(table), table.name)
-        return Support(table.name, shots, reader.flags or classes), self._for_queries(table)
+        return LabelledRows(table.name, shots, reader.flags or classes), self._for_queries(table)
 
     def _shots(self, table: Table) -> Iterator[Item | None]:
         for row in table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fidicl_jax.errors import quote, warn
 from fidicl_jax.predict.labels import WITHHELD, label_key
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class PredictionSummary:
 class AccuracyCounter:
     """Counts rows as they are classified. `saw_shots` is False for a zero-shot classifier."""
 
-    def __init__(self, task: Task, *, saw_shots: bool) -> None:
+    def __init__(self, task: FewShotTask, *, saw_shots: bool) -> None:
         self._task, self._saw_shots = task, saw_shots
         self._classes = set(map(label_key, task.classes))
         self._counts: Counter[str] = Counter()

@@ -81,7 +81,7 @@ def clean_choices(choices: Sequence[str], where: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Task:
+class FewShotTask:
     """The shots that a classifier learns from, and the classes that it chooses among."""
 
     shots: Sequence[Item]
@@ -99,7 +99,7 @@ class Task:
         queries_have_choices: bool = False,
         multi_label: bool = False,
         rows: Sequence[int] = (),
-    ) -> "Task":
+    ) -> "FewShotTask":
         """Checks the shots, and gives each label one spelling.
 
         Args:
@@ -136,7 +136,7 @@ class Task:
         source: str,
         classes: Sequence[str] = (),
         rows: Sequence[int] = (),
-    ) -> "Task":
+    ) -> "FewShotTask":
         """Returns the task with more shots. New classes follow the old, which keep their order."""
         if not shots:
             raise InputError(f"{source} has no rows")

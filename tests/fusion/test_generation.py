@@ -107,7 +107,7 @@ def test_predict_writes_answers(tiny_folder, tmp_path, capsys):
     for flags, cause in (
         ("--top 2", "does not go with"),
         ("--fusion readout", "needs a fusion method"),
-        ("--beams 65", "from 1 to 64"),
+        ("--beams 65", "less than or equal to 64"),
     ):
         assert main([*command, *flags.split()]) == 1
         assert cause in capsys.readouterr().err

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.predict.labels import flag_classes, flagged, one_label, split_labels
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 pytestmark = pytest.mark.filterwarnings("ignore::fidicl_jax.FidiclWarning")
 
@@ -18,7 +18,7 @@ def shots_of(*labels):
 
 
 def test_a_query_is_a_shot_if_it_asks_the_same():
-    task = Task.build(shots_of("a", "b"), source="")
+    task = FewShotTask.build(shots_of("a", "b"), source="")
     assert task.has_shot(Item("", {"text": " TEXT\r\n1"}, "b"))
     assert task.has_shot(Item("", {"text": "text 1"}, choices=["B", "a"]))
     assert not task.has_shot(Item("", {"text": "text 1"}, choices=["a", "c"]))
@@ -26,12 +26,12 @@ def test_a_query_is_a_shot_if_it_asks_the_same():
 
 
 def test_a_whole_number_is_one_label_however_it_was_saved():
-    task = Task.build(shots_of("1", "1.0", "-2.00", "-2", "01", "1.10", "1.1"), source="")
+    task = FewShotTask.build(shots_of("1", "1.0", "-2.00", "-2", "01", "1.10", "1.1"), source="")
     assert task.classes == ("-2.00", "01", "1", "1.1", "1.10")
 
 
 def test_classes_that_were_saved_apart_stay_apart():
-    task = Task(shots_of("1", "1.0", "2"), ("1", "1.0", "2"))
+    task = FewShotTask(shots_of("1", "1.0", "2"), ("1", "1.0", "2"))
     assert [task.find(label) for label in ("1", "1.0", "2.0", "3")] == [0, 1, 2, None]
     assert task.by_class({"1": 3, "1.0": 4}, "priors") == {"1": 3, "1.0": 4}
 
@@ -49,7 +49,7 @@ def test_classes_that_were_saved_apart_stay_apart():
 )
 def test_labels_that_look_alike_are_named(labels):
     with pytest.warns(FidiclWarning, match="look alike") as caught:
-        task = Task.build(shots_of(*labels * 2), source="")
+        task = FewShotTask.build(shots_of(*labels * 2), source="")
     assert set(task.classes) == set(labels)
     assert all(repr(label) in str(caught[-1].message) for label in labels)
 
@@ -57,7 +57,7 @@ def test_labels_that_look_alike_are_named(labels):
 @pytest.mark.parametrize("labels", [("1", "-1"), ("C", "C++", "C#"), ("A", "A-"), ("1.5", "15")])
 def test_signs_tell_labels_apart(labels):
     with warnings.catch_warnings(action="error"):
-        assert set(Task.build(shots_of(*labels * 2), source="").classes) == set(labels)
+        assert set(FewShotTask.build(shots_of(*labels * 2), source="").classes) == set(labels)
 
 
 @pytest.mark.parametrize(
@@ -108,9 +108,9 @@ def test_brackets_may_be_part_of_a_name():
 def test_minus_one_among_the_shots_is_pointed_out():
     shots = shots_of(*["0", "1", "-1"] * 2)
     with pytest.warns(FidiclWarning, match="label -1 in s.csv is taken as a class"):
-        Task.build(shots, source="s.csv")
+        FewShotTask.build(shots, source="s.csv")
     with warnings.catch_warnings(action="error"):
-        Task.build(shots, ["-1", "0", "1"], source="s.csv")
+        FewShotTask.build(shots, ["-1", "0", "1"], source="s.csv")
 
 
 def test_lists_of_class_numbers_are_no_flags_and_ragged_flags_are_refused():

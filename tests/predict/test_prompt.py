@@ -7,7 +7,7 @@ from fidicl_jax.data.templates import Template
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
-from fidicl_jax.predict.task import Item, Task
+from fidicl_jax.predict.task import FewShotTask, Item
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,9 @@ def test_a_column_may_be_named_like_a_jinja_function():
 def test_labels_merge_by_case_and_spaces_only(caplog):
     labels = ["Good", " good ", "NA", "01", "1", "null", "GOOD"]
     with caplog.at_level("INFO", "fidicl_jax"):
-        task = Task.build([Item("row", {"text": "hi"}, label) for label in labels], source="shots")
+        task = FewShotTask.build(
+            [Item("row", {"text": "hi"}, label) for label in labels], source="shots"
+        )
     assert task.classes == ("01", "1", "Good", "NA", "null")
     assert [shot.label for shot in task.shots].count("Good") == 3
     assert "one label" in caplog.text
