@@ -1,4 +1,4 @@
-"""A training run's settings. Gin fills these; see docs/configuration.md for their meaning."""
+"""A training run's settings, which gin fills. docs/reference/configuration.md explains them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
