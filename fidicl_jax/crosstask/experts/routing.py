@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +101,6 @@ def disabled_mask(
     if bad := [name for name in names if name not in every]:
         raise unknown("expert", bad[0], every)
     disabled = np.isin(every, names).reshape(len(layers), count)
-    if empty := list(compress(layers, disabled.all(1))):
+    if empty := [layer for layer, row in zip(layers, disabled, strict=True) if row.all()]:
         raise InputError(f"that disables every expert of {empty[0]}; leave it one")
     return disabled

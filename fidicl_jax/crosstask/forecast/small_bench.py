@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, starmap
 
 import numpy as np
 from jaxtyping import Float
@@ -67,12 +67,13 @@ class SmallBench:
 
         A fit sees those two families' scores on the chosen tasks alone, and predicts their others.
         """
-        results, scores = [], self.problem.scores
-        for chosen, *families in progress.track(fits, len(fits), "fits"):
+
+        def fit(chosen: Tasks, *families: str) -> list[float]:
             dev, test = (~np.isin(self.tasks, chosen) & (self.families == f) for f in families)
             found = self.regressor(self.problem, ~(dev | test), dev)
-            results.append((r2(scores[dev], found[dev]), r2(scores[test], found[test])))
-        return np.array(results)
+            return [r2(self.problem.scores[rows], found[rows]) for rows in (dev, test)]
+
+        return np.array(list(progress.track(starmap(fit, fits), len(fits), "fits")))
 
     def _checked(self, size: int, dev: str, test: str) -> list[str]:
         names, families = sorted(set(self.tasks)), sorted(set(self.families))

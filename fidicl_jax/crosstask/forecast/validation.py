@@ -45,11 +45,9 @@ def r2(scores: Float[np.ndarray, " records"], found: Float[np.ndarray, " records
 
 def cross_validate(problem: Problem, regressor: Regressor, folds: list[Fold]) -> dict[str, float]:
     """Returns the mean and standard deviation of the RMSE and R squared on the folds' test rows."""
-    results = []
-    for train, dev, test in progress.track(folds, len(folds), "folds"):
-        pair = problem.scores[test], regressor(problem, train, dev)[test]
-        results.append((root_mean_squared_error(*pair), r2(*pair)))
-    errors, r2s = np.array(results).T
+    pairs = ((problem.scores[f.test], regressor(problem, f.train, f.dev)[f.test]) for f in folds)
+    results = ((root_mean_squared_error(*pair), r2(*pair)) for pair in pairs)
+    errors, r2s = np.array(list(progress.track(results, len(folds), "folds"))).T
     if not len(r2s := r2s[np.isfinite(r2s)]):
         raise InputError("no fold has two different scores; add records, or lower --folds")
     return {
