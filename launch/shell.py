@@ -58,4 +58,5 @@ class Shell:
         return done.stdout
 
 
-require, run = Shell().require, Shell().run  # for commands that a dry run needs too, or never meets
+# For the commands that have no dry run.
+require, run = Shell().require, Shell().run

@@ -12,6 +12,7 @@ from typing import Any
 
 from fidicl_jax.config.data import Data
 from fidicl_jax.data.store import file_hash
+from fidicl_jax.io import modules
 from fidicl_jax.io.identity import key_of
 from fidicl_jax.io.paths import as_path, is_remote, stamps
 from fidicl_jax.learners import registry
@@ -35,10 +36,11 @@ def of_command(run: PlannedRun, command: str, *, with_files: bool) -> dict[str, 
     """
     ignored = _IGNORED + _OF_EVALUATION if command == TRAIN else _IGNORED
     found = {name: value for name, value in run.identity.items() if not name.startswith(ignored)}
-    if (data := run.configs[command].data).modules:
-        found[_CODE] = _code_hash(data)
-    if with_files:
-        found[_FILES] = _files_hash(data, filter(None, map(found.get, _MODELS)))
+    with modules.lock:  # or another thread's call could unload them
+        if (data := run.configs[command].data).modules:
+            found[_CODE] = _code_hash(data)
+        if with_files:
+            found[_FILES] = _files_hash(data, filter(None, map(found.get, _MODELS)))
     return found
 
 

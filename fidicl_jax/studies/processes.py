@@ -59,7 +59,8 @@ class Worker:
         status = self.process.wait()
         self._reader.join(5)
         with suppress(BrokenPipeError), self.process:  # closes its pipes
-            return status if status >= 0 else 128 - status
+            pass
+        return status if status >= 0 else 128 - status
 
 
 class WorkerPool:

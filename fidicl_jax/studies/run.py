@@ -60,7 +60,7 @@ def run_study(
     """
     config = as_config(config)
     runs = expand(config, only)
-    path = work_folder(workdir and str(workdir))
+    path = work_folder(str(workdir or ""))
     if only and is_remote(path):
         raise InputError("--only needs a folder: runs share their records under a file lock")
     coordinator, _, process_id = hosts
