@@ -16,7 +16,7 @@ from fidicl_jax.bench.meter import measured
 from fidicl_jax.bench.rounds import Trial, alternate
 from fidicl_jax.bench.scoring import ScoringTrials
 from fidicl_jax.bench.workload import SHOTS, Workload
-from fidicl_jax.cli import gin_files
+from fidicl_jax.config import gin_files
 from fidicl_jax.data import p3_lengths
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
@@ -64,10 +64,8 @@ def _dtype() -> jnp.dtype:
 
 
 def _shape(size: str) -> T5Config:
-    gin_files.configurable(Model)
-    gin_files.configurable(T5Config)
-    gin_files.parse([f"models/{size}.gin"], [])
-    return gin_files.make(T5Config)
+    gin_files.register(Model, T5Config)  # `load_config` would import far more
+    return gin_files.read([f"models/{size}.gin"], [])["Model"]["shape"]
 
 
 def _training_mesh(shape: T5Config) -> Mesh:
