@@ -162,7 +162,7 @@ def _register(name: str, source: TextSource) -> seqio.Task:
 
 def _withdraw(task: seqio.Task, earlier: seqio.Task | None) -> None:
     """Puts back the task that `task` replaced, unless it has been replaced in its turn."""
-    if registry.find_task(task.name) is task:
-        seqio.TaskRegistry.remove(task.name)
+    if registry.find_task(name := task.name) is task:
+        seqio.TaskRegistry.remove(name)
         if earlier:
-            seqio.TaskRegistry.add_provider(task.name, earlier)
+            seqio.TaskRegistry.add_provider(name, earlier)

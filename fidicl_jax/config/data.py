@@ -96,10 +96,10 @@ class Data(Checked):
         """Runs the modules, unless they are loaded and unedited, and returns their source code."""
         if not self.modules:
             return []
-        registry = sys.modules.get("fidicl_jax.tasks.registry")
-        replacing = registry.replacing_names() if registry else nullcontext()
-        with modules.lock, using_mirror(self.mirror), replacing:
-            return modules.load(self.modules)
+        with modules.lock, using_mirror(self.mirror):
+            registry = sys.modules.get("fidicl_jax.tasks.registry")
+            with registry.replacing_names() if registry else nullcontext():
+                return modules.load(self.modules)
 
     def can_build(self) -> bool:
         """Whether this run may build. Several hosts never do, and one needs the tasks extra."""

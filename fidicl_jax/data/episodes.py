@@ -85,6 +85,8 @@ class Sampler:
         few_shot: FewShot | None = None,
     ) -> None:
         self.store, self.shots, self.queries, self.seed = store, shots, queries, seed
+        self.tasks: list[StoredTask] = []
+        self.chances: list[float] = []
         self._weigh_tasks({mixture: 1.0} if isinstance(mixture, str) else mixture, rates, exclude)
         self._splits = [task.few_shot_split if few_shot else "train" for task in self.tasks]
         # Opening every file now finds a damaged or short one before the run, not hours into it.
@@ -144,14 +146,12 @@ class Sampler:
         rates: str | Mapping[str, float],
         exclude: Collection[str],
     ) -> None:
-        """Sets `tasks`, `chances` and `absent`."""
+        """Fills `tasks`, `chances` and `absent`."""
         selections = [self.store.select(name) for name in mixtures]
         self.absent = {name: why for found in selections for name, why in found.absent.items()}
         known = {task.name for found in selections for task in found.tasks}
         if misspelt := {*exclude, *(() if isinstance(rates, str) else rates)} - known:
             raise unknown("task", min(misspelt), known)
-        self.tasks: list[StoredTask] = []
-        self.chances: list[float] = []
         shares = _shares([*mixtures.values()], "the mixtures")
         for name, share, (tasks, own, _) in zip(mixtures, shares, selections, strict=True):
             weights = [

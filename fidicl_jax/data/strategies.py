@@ -82,7 +82,8 @@ def from_samples(
     task: TaskRows, few_shot: FewShot, samples: Sequence[Sample], rng: Generator
 ) -> Episode:
     """Draws from one of the task's fixed few-shot samples."""
-    halves = few_shot.draw(samples[rng.integers(len(samples))], task.shots, task.queries, rng)
+    sample = samples[int(rng.integers(len(samples)))]
+    halves = few_shot.draw(sample, task.shots, task.queries, rng)
     return Episode(task.name, *([task.file[row] for row in rows] for rows in halves))
 
 

@@ -34,7 +34,7 @@ class _Numbers(BaseModel, strict=True):
 
 
 # Where mT5's defaults differ from T5's.
-_MT5 = {
+_MT5: dict[str, Any] = {
     "vocab_size": 250112,
     "d_ff": 1024,
     "num_heads": 6,
