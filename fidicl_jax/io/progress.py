@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -21,14 +22,23 @@ _LOG_SECONDS = 30  # between lines, when they go to a file
 _NOTEBOOK_SECONDS = 0.2  # between updates
 # Messages go through this console too, which keeps them above the bar.
 console = Console(stderr=True, soft_wrap=True)
-# The flags of the innermost `shown` block. It holds "busy" while a bar is up.
-_display: ContextVar[set[str] | None] = ContextVar("display", default=None)
+
+
+@dataclass
+class _Display:
+    """The state of one `shown` block."""
+
+    busy: bool = False  # a bar is up
+    output: Any = None  # in a notebook, the one output that all the block's bars update
+
+
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
 
 
 @contextmanager
 def shown(wanted: bool = True) -> Iterator[None]:
     """Shows the progress of the loops that this thread runs within the block, if `wanted`."""
-    token = _display.set(set() if wanted else _display.get())
+    token = _display.set(_Display() if wanted else _display.get())
     try:
         yield
     finally:
@@ -51,13 +61,13 @@ def track(
         kept: whether a resumed command skips finished items. A launcher is told of the first.
     """
     display = _display.get()
-    if display is None or "busy" in display or not total:
+    if display is None or display.busy or not total:
         yield from items
         return
     start, done = time.monotonic(), 0
-    display.add("busy")
+    display.busy = True
     try:
-        with _bar(total, f"0 of {total:,} {unit}") as update:
+        with _bar(display, total, f"0 of {total:,} {unit}") as update:
             for done, item in enumerate(items, 1):
                 rate = done / max(seconds := time.monotonic() - start, 1e-9)
                 count = f"{done:,} of {total:,} {unit}, {rate:,.1f} a second"
@@ -67,7 +77,7 @@ def track(
                     mark.touch()
                 yield item
     finally:
-        display.discard("busy")
+        display.busy = False
     if done and not console.is_jupyter:
         console.out(f"{done:,} {unit} in {seconds:,.1f} s, {rate:,.1f} a second.", highlight=False)
 
@@ -78,7 +88,7 @@ def launcher_mark() -> Path | None:
 
 
 @contextmanager
-def _bar(total: int, text: str) -> Iterator[Callable[[int, str], None]]:
+def _bar(display: _Display, total: int, text: str) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that updates a terminal's bar, a notebook's bar, or a log."""
     bar = Progress(
         BarColumn(20),
@@ -89,11 +99,13 @@ def _bar(total: int, text: str) -> Iterator[Callable[[int, str], None]]:
         # Rich's own display in a notebook needs ipywidgets.
         disable=console.is_jupyter or not console.is_terminal,
     )
-    task, due, cell = bar.add_task(text, total=total), 0.0, None
-    if console.is_jupyter:
-        from IPython.display import display
+    task, due = bar.add_task(text, total=total), 0.0
+    if cell := display.output:
+        cell.update(bar.make_tasks_table(bar.tasks))
+    elif console.is_jupyter:
+        from IPython.display import display as show
 
-        cell = display(bar.make_tasks_table(bar.tasks), display_id=True)
+        cell = display.output = show(bar.make_tasks_table(bar.tasks), display_id=True)
 
     def update(done: int, latest: str) -> None:
         nonlocal text, due

@@ -39,6 +39,13 @@ def commands(script):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fidicl ")]
 
 
+def save_gin_files(page, folder):
+    """Saves each `gin` block under the name in its first line, which is a comment."""
+    for info, text in blocks(page):
+        if info == "gin":
+            (folder / text.split()[1]).write_text(text)
+
+
 def links(page):
     inline = [child for token in tokens(page) for child in token.children or []]
     return [target for token in inline if (target := token.attrGet("href") or token.attrGet("src"))]

@@ -8,7 +8,17 @@ import pytest
 import fidicl_jax
 from fidicl_jax.cli import main, options
 from tests.docs import api_reference
-from tests.docs.pages import NOTEBOOK, PAGES, ROOT, anchors, blocks, commands, links, page_id
+from tests.docs.pages import (
+    NOTEBOOK,
+    PAGES,
+    ROOT,
+    anchors,
+    blocks,
+    commands,
+    links,
+    page_id,
+    save_gin_files,
+)
 
 INDEX = ROOT / "docs/index.md"
 
@@ -52,10 +62,9 @@ def test_pages_that_the_source_names_exist():
 def test_commands_parse_and_their_gin_settings_load(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    save_gin_files(page, tmp_path)
     for info, text in blocks(page):
         assert info in ("python", "sh", "sh parse-only", "gin", "csv", "text", "")
-        if info == "gin":
-            (tmp_path / text.split()[1]).write_text(text)
         for command in commands(text) if info.startswith("sh") else []:
             arguments = main.parse(command)
             if command[:1] == ["launch"] and command[2] == "run":

@@ -17,7 +17,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.docs.pages import GUIDES, NOTEBOOK, ROOT, blocks, commands, page_id
+from tests.docs.pages import GUIDES, NOTEBOOK, ROOT, blocks, commands, page_id, save_gin_files
 
 FILES = {
     "more.csv": "text,label\nHow do I send this back?,returns\nI want to return it.,returns\n",
@@ -26,6 +26,8 @@ FILES = {
     "questions.csv": "text\nWhat is the capital of Peru?\n",
 }
 RUN_COMMAND = "assert __import__('fidicl_jax.cli.main').cli.main.main({}) == 0"
+# So that no page leans on another's variables. `%reset` would take seconds to collect garbage.
+FORGET_NAMES = "%reset_selective -f ^[^_]"
 # Users' commands meet one CPU device, and a mesh would compile for longer.
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 
@@ -53,7 +55,7 @@ def execute(folder, data_dir):
 
     def execute(cells):
         client.reset_execution_trackers()
-        client.nb.cells = [nbformat.v4.new_code_cell("%reset -f"), *cells]
+        client.nb.cells = [nbformat.v4.new_code_cell(FORGET_NAMES), *cells]
         for index, cell in enumerate(client.nb.cells):
             client.execute_cell(cell, index)
 
@@ -81,7 +83,7 @@ def test_the_notebooks_example_gives_the_commands_numbers(notebook, folder, data
         lines = (root / "work/metrics.jsonl").read_text().splitlines()
         with (root / "results/results.csv").open(encoding="utf-8-sig") as file:
             rows = [row | {"model": ""} for row in csv.DictReader(file)]
-        scores = {path.name: path.read_text() for path in root.glob("results/scores/*/*.json")}
+        scores = [path.read_text() for path in sorted(root.glob("results/scores/*/*.json"))]
         return [json.loads(line)["loss"] for line in lines], rows, scores
 
     losses, rows, scores = numbers(folder)
@@ -107,20 +109,23 @@ def test_progress_in_a_notebook_is_one_updating_bar(notebook):
     assert "8 of 8" in outputs[1].data["text/plain"]
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=page_id)
-def test_a_pages_code_runs(page, folder, execute):
-    sources = []
-    for info, text in blocks(page):
-        if info == "gin":
-            (folder / text.split()[1]).write_text(text)
-        elif info == "python":
-            sources.append(text)
-        elif info == "sh":
-            sources += [RUN_COMMAND.format(words) for words in commands(text) if is_local(words)]
-    assert not any("://" in source for source in sources)
-    execute([nbformat.v4.new_code_cell(source) for source in sources])
-
-
 def is_local(words):
     """However its block is marked, no command may reach a launcher's tools or a bucket."""
     return words[0] != "launch" and not any("://" in word for word in words)
+
+
+def code_of(page):
+    sources = []
+    for info, text in blocks(page):
+        if info == "python":
+            sources.append(text)
+        elif info == "sh":
+            sources += [RUN_COMMAND.format(words) for words in commands(text) if is_local(words)]
+    return sources
+
+
+@pytest.mark.parametrize("page", [page for page in GUIDES if code_of(page)], ids=page_id)
+def test_a_pages_code_runs(page, folder, execute):
+    assert not any("://" in source for source in code_of(page))
+    save_gin_files(page, folder)
+    execute([nbformat.v4.new_code_cell(source) for source in code_of(page)])
