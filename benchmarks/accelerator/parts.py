@@ -65,7 +65,7 @@ def _dtype() -> jnp.dtype:
 
 def _shape(size: str) -> T5Config:
     gin_files.register(Model, T5Config)  # `load_config` would import far more
-    return gin_files.read([f"models/{size}.gin"], [])["Model"]["shape"]
+    return gin_files.read([f"models/{size}.gin"], [])[0]["Model"]["shape"]
 
 
 def _training_mesh(shape: T5Config) -> Mesh:

@@ -45,7 +45,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 raise InputError("the launchers need Linux or macOS; on Windows, use WSL")
             module = importlib.import_module(f"fidicl_jax.cli.{name}")
             command.description = module.__doc__
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, fidicl_command=name)
             module.add_arguments(command)
     # Gin's bindings have no fixed names, so argparse cannot know them.
     arguments, rest = parser.parse_known_args(argv)

@@ -106,9 +106,9 @@ def add_gin(parser: argparse.ArgumentParser) -> None:
 
 def config(args: argparse.Namespace, *sections: str) -> "Experiment":
     """Reads the gin files. A flag overrides the setting of its name in `sections`."""
-    from fidicl_jax.config.experiment import load_config  # `predict` seldom needs its imports
+    from fidicl_jax.config.experiment import load_for  # `predict` seldom needs its imports
 
-    loaded = load_config(args.gin_file, args.gin_bindings)
+    loaded = load_for(args.fidicl_command, args.gin_file, args.gin_bindings)
     flags = {
         f"{type(section).__name__}.{field.name}": getattr(args, field.name, None)
         for section in (getattr(loaded, name) for name in sections)

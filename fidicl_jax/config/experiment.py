@@ -16,6 +16,7 @@ from fidicl_jax.crosstask.heads.recipe import Heads
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.fusion.methods import FINETUNE, T_FEW, ZERO_SHOT
+from fidicl_jax.learners.tuning import FineTune, TFew
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.hardware import Hardware
 from fidicl_jax.model.runtime import check_dtype
@@ -29,7 +30,6 @@ from fidicl_jax.training.config import (
     Validation,
     named,
 )
-from fidicl_jax.training.tuning import FineTune, TFew
 
 File = str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ class Experiment:
     """Every setting, with defaults filled in. `load_config` makes one, and nothing changes it.
 
     Each section is a frozen dataclass whose name is its gin name, so the binding
-    `Training.steps` is `config.training.steps`. docs/configuration.md explains each setting.
+    `Training.steps` is `config.training.steps`. The configuration reference explains them.
     """
 
     model: Model
@@ -141,6 +141,14 @@ _NAMES = {
     for section, cls in _SECTIONS.items()
     for setting in fields(cls)
 }
+_ALL = {cls.__name__ for cls in _SECTIONS.values()}
+_OF_EVALUATION = {"Evaluation", "Protocol", "FineTune", "TFew"}
+_UNREAD = {
+    "train": _OF_EVALUATION,
+    "evaluate": _ALL - _OF_EVALUATION - {"Data", "Hardware"},
+    "predict": _ALL - {"FineTune", "TFew"},
+    "study": _ALL - {"Study"},
+}
 gin_files.register(*_SECTIONS.values(), T5Config, Task, Run)
 
 
@@ -159,14 +167,37 @@ def load_config(
     Raises:
         InputError: a file or a name is unknown, or a value is not allowed.
     """
+    return load_for(None, files, bindings)
+
+
+def load_for(
+    command: str | None,
+    files: File | Sequence[File],
+    bindings: Mapping[str, Any] | Sequence[gin_files.Binding],
+) -> Experiment:
+    """As `load_config`, but the sections that `command` does not read may be incomplete.
+
+    So one file can serve several commands, and a study's can use macros that its runs define.
+    """
     names = tuple(map(str, [files] if isinstance(files, str | os.PathLike) else files))
     if isinstance(bindings, Mapping):
         bindings = [(name, _plain(value)) for name, value in bindings.items()]
     given = (bindings,) if isinstance(bindings, str) else tuple(bindings)
-    found = gin_files.read(names, given)
+    found, failures = gin_files.read(names, given)
+    unread = _UNREAD.get(command or "", _UNREAD["study"] if "Study" in found else ())
+    sections = {}
+    for name, cls in _SECTIONS.items():
+        try:
+            sections[name] = cls(**found.get(cls.__name__, {}))
+        except InputError as error:
+            sections[name], failures[cls.__name__] = cls(), error
+    for key, failure in failures.items():
+        # A `T5Config` or a `Task` counts only through the section that refers to it.
+        if key.rpartition("/")[2] not in (*unread, "T5Config", "Task"):
+            raise failure
     runs = {key.removesuffix("/Run"): Run(**found[key]) for key in found if key.endswith("/Run")}
     return Experiment(
-        **{name: cls(**found.get(cls.__name__, {})) for name, cls in _SECTIONS.items()},
+        **sections,
         runs=runs,
         bound=frozenset(f"{cls}.{name}" for cls, values in found.items() for name in values),
         files=names,

@@ -1,5 +1,6 @@
 """Reads gin files into plain values, and leaves gin's global bindings as they were."""
 
+import copy
 import inspect
 import logging
 import re
@@ -29,10 +30,12 @@ def register(*classes: type) -> None:
         gin.register(cls.__name__, module="fidicl")(cls)
 
 
-def read(files: Sequence[str], bindings: Sequence[Binding]) -> dict[str, dict[str, Any]]:
-    """Returns the bound arguments of each registered class, with references resolved.
+def read(
+    files: Sequence[str], bindings: Sequence[Binding]
+) -> tuple[dict[str, dict[str, Any]], dict[str, InputError]]:
+    """Returns each registered class's bound arguments, and why any reference could not be resolved.
 
-    The keys are the classes' names, and `scope/Name` for each scope in which one is bound.
+    The keys of both are the classes' names, and `scope/Name` for each scope in which one is bound.
     """
     for name in files:
         if not Path(name).is_file() and not (PACKAGED / name).is_file():
@@ -47,15 +50,21 @@ def read(files: Sequence[str], bindings: Sequence[Binding]) -> dict[str, dict[st
                 else:  # a name with no dot is a macro's
                     name, value = binding
                     gin.bind_parameter(name if "." in name else f"%{name}", value)
-            return {
-                f"{scope}/{name}".lstrip("/"): gin.get_bindings(f"{scope}/{selector}".lstrip("/"))
-                for scope, selector in list(gin.config._CONFIG)
-                if (name := selector.removeprefix("fidicl.")) in _classes
-            }
-        except InputError as error:  # a class refused its arguments, and gin added its own notes
-            raise InputError(str(error).partition("\n")[0]) from None
         except Exception as error:  # gin raises many kinds, and runs the imports in a file
             raise _explained(error) from None
+        found: dict[str, dict[str, Any]] = {}
+        failures = {}
+        for scope, selector in list(gin.config._CONFIG):
+            if selector.removeprefix("fidicl.") in _classes:
+                key = f"{scope}/{selector.removeprefix('fidicl.')}".lstrip("/")
+                found[key] = gin.get_bindings(f"{scope}/{selector}".lstrip("/"), False)
+                for name, value in list(found[key].items()):
+                    try:
+                        found[key][name] = copy.deepcopy(value)  # as gin resolves references
+                    except Exception as error:
+                        failures[key] = _explained(error)
+                        del found[key][name]
+        return found, failures
 
 
 @contextmanager
@@ -82,6 +91,8 @@ def _private_gin() -> Iterator[None]:
 
 def _explained(error: Exception) -> InputError:
     first, _, where = str(error).partition("\n")
+    if isinstance(error, InputError):  # a class refused its arguments, and gin added its own notes
+        return InputError(first)
     if found := re.search(r"No configurable matching (?:reference )?'@?(?:\w+/)*([\w.]+)", first):
         error = unknown("gin name", found[1], _classes)
     elif found := re.search(
@@ -91,6 +102,8 @@ def _explained(error: Exception) -> InputError:
         error = unknown(
             "gin name", f"{found[1]}.{found[2]}", [f"{found[1]}.{name}" for name in names]
         )
+    elif first.startswith("macro()") and (found := re.search(r"in scope '(.*?)'", where)):
+        return InputError(f"the gin macro %{found[1]} has no value")
     else:
         error = InputError(f"gin: {first}")
     return InputError(" ".join([str(error), *where.split()]))

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from fidicl_jax.api.evaluate import check_evaluation
-from fidicl_jax.config.experiment import Experiment, load_config
+from fidicl_jax.config.experiment import Experiment, load_for
 from fidicl_jax.config.sections import Run
 from fidicl_jax.crosstask.crossfit.partition import Partition
 from fidicl_jax.data import paper
@@ -173,7 +173,8 @@ def _plan(record: StudyRun, run: Run, bindings: Mapping[str, Any], study: Experi
             continue
         # From weakest to strongest: the run's files, the study's files, the study's bindings,
         # the run's bindings, the study's overrides (which flags make), and the run's model.
-        config = planned.configs[command] = load_config(
+        config = planned.configs[command] = load_for(
+            command,
             [*([files] if isinstance(files, str) else files), *study.files],
             [*study.bindings, *bindings.items()],
         ).override({**study.overrides, **({MODEL_NAMES[command]: model} if model else {})})

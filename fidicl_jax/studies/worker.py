@@ -15,7 +15,7 @@ from typing import Any
 
 from fidicl_jax.api.evaluate import evaluate
 from fidicl_jax.api.tasks import list_tasks
-from fidicl_jax.config.experiment import Experiment, load_config
+from fidicl_jax.config.experiment import Experiment, load_for
 from fidicl_jax.errors import InputError
 from fidicl_jax.io import hosts, program
 from fidicl_jax.model import hardware
@@ -23,13 +23,14 @@ from fidicl_jax.studies.expansion import EVALUATE, TRAIN, expand
 
 
 def _work(request: dict[str, Any]) -> None:
-    config = load_config(request["files"], request["bindings"]).override(request["overrides"])
+    command = request["command"]
+    config = load_for(command, request["files"], request["bindings"]).override(request["overrides"])
     hosts.join(*request["hosts"])
-    if request["command"] == TRAIN:
+    if command == TRAIN:
         from fidicl_jax.api.train import train  # Orbax takes seconds to import
 
         train(config, progress=True)
-    elif request["command"] == EVALUATE:
+    elif command == EVALUATE:
         evaluate(config=config, progress=True)
     else:
         _check(config, request["only"], request["tasks"])
