@@ -51,7 +51,7 @@ def counts(trainer: Trainer, draw: Callable[[int], Any], count: int) -> str:
 
     programs = len(trainer.choose_shapes(draw)) + 1
     episodes, shapes = [], []
-    for update in map(trainer.update, map(draw, range(FIRST, FIRST + count))):
+    for update in map(trainer.pack, map(draw, range(FIRST, FIRST + count))):
         episodes += map(Work.needed, update.episodes)
         shapes += update.shapes
     assert set(shapes) <= set(trainer.batcher.shapes)
@@ -82,7 +82,7 @@ def preparing_seconds(trainer: Trainer, draw: Callable[[int], Any]) -> float:
     """What an update costs the process that prepares it."""
     began = time.process_time()
     for step in range(FIRST, FIRST + TIMED):
-        trainer.update(draw(step))
+        trainer.pack(draw(step))
     return (time.process_time() - began) / TIMED
 
 

@@ -21,7 +21,7 @@ from fidicl_jax.model.loading import open_model
 from fidicl_jax.training.config import Episodes, Model, RunConfig, Training
 from fidicl_jax.training.feed import draw, updates
 from fidicl_jax.training.params import params_of
-from fidicl_jax.training.steps import take_steps
+from fidicl_jax.training.stepping import take_steps
 from fidicl_jax.training.stopping import StopRequest
 from fidicl_jax.training.trainer import Trainer
 
@@ -40,7 +40,7 @@ def torch_step(name: str) -> Callable[[LaidOut], None]:
         own = model.encoder(queries, queries != 0).last_hidden_state
         states = torch.cat([memory.expand(len(own), -1, -1), own], 1)
         mask = torch.cat([torch.ones(len(own), len(memory), dtype=torch.bool), queries != 0], 1)
-        labels = padded(episode.labels, -100)
+        labels = padded(episode.answers, -100)
         model(encoder_outputs=(states,), attention_mask=mask, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -13,12 +13,12 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from fidicl_jax import FewShotClassifier, InputError, export_checkpoint, load_checkpoint
 from fidicl_jax.cli.main import main
-from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.io.atomic import check_writable, replacing
 from fidicl_jax.io.paths import as_path, is_remote, matching
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
+from fidicl_jax.results.folder import ResultFolder
 from tests import stores
 
 

@@ -13,8 +13,8 @@ from fidicl_jax.bench.workload import Workload
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model import derived, kernels, runtime, sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.training.config import Episodes, Model, RunConfig
@@ -72,7 +72,7 @@ class Check:
         run = RunConfig(Model(shape=SHAPE, encoder_attention_dropout=False), _EPISODES)
         trainer = Trainer(run, SHAPE, self._layout, mesh, dtype, 1 << 33, attention=attention)
         rows = self._workload.queries
-        update = trainer.update([Episode("", rows[n : n + 4], rows[n + 4 : n + 8]) for n in (0, 8)])
+        update = trainer.pack([Episode("", rows[n : n + 4], rows[n + 4 : n + 8]) for n in (0, 8)])
         state = trainer.step.start(self._placed(mesh))
         state, metrics = trainer.step(state, update.batches, 0, 1, 1e-4)
         # After one step, Adam's first moment is a multiple of the clipped gradient.

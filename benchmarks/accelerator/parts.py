@@ -20,8 +20,8 @@ from fidicl_jax.config import gin_files
 from fidicl_jax.data import p3_lengths
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model import kernels, runtime, sharding
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.training.config import Batching, Episodes, Model, Optimizer, RunConfig
@@ -142,7 +142,7 @@ def _training(size: str, attention: str, *, tiny: bool) -> Row:
     state = trainer.step.start(trainer.random_params())
     with measured() as compiling:
         programs = len(list(trainer.step.compile(blanks)))
-    updates = [trainer.update(draw(1000 + n)) for n in range(2 if tiny else _UPDATES[size])]
+    updates = [trainer.pack(draw(1000 + n)) for n in range(2 if tiny else _UPDATES[size])]
     flops = sum(map(trainer.needed_flops, updates))
 
     def steps() -> dict[str, float]:

@@ -36,7 +36,7 @@ class Recipe(peers.Transformers):
             tensors[f"{side}.embed_tokens.weight"] = tensors["shared.weight"]
         self._t5.load_state_dict(tensors, assign=True)
         self._input = lambda one: arrangement.passes(one, ())[0].segments[0].tolist()
-        self._labels = list(map(list, arrangement.passes(query, query.choices)[0].labels))
+        self._labels = list(map(list, arrangement.passes(query, query.choices)[0].answers))
         shots = [torch.tensor([shot.tolist()]) for shot in arrangement.cached[0]]
         self._cached = torch.cat([self._encode(shot) for shot in shots], 1)
 

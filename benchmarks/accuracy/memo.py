@@ -22,7 +22,7 @@ class _Remembering(Engine):
         if new := {s.tobytes(): s for group in groups for s in group if s.tobytes() not in known}:
             encoded = super().encode([[segment] for segment in new.values()])
             states = np.asarray(encoded.states)
-            known |= {key: states[at] for key, at in zip(new, encoded.tokens, strict=True)}
+            known |= {key: states[at] for key, at in zip(new, encoded.indices, strict=True)}
         parts = [np.concatenate([known[s.tobytes()] for s in group]) for group in groups]
         pool = np.concatenate(parts)
         spare = self.planner.pool_tokens(len(pool)) - len(pool)
@@ -36,7 +36,7 @@ class _Remembering(Engine):
             return super().decode(passes, encoded, memory)
         keys = [(one.segments[0].tobytes(), *one[1:]) for one in passes]
         if new := [index for index, key in enumerate(keys) if key not in self.known]:
-            rest = encoded._replace(tokens=[encoded.tokens[index] for index in new])
+            rest = encoded._replace(indices=[encoded.indices[index] for index in new])
             outcomes = super().decode([passes[index] for index in new], rest, None)
             self.known.update(zip([keys[index] for index in new], outcomes, strict=True))
         return [self.known[key] for key in keys]

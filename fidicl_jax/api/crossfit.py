@@ -14,7 +14,7 @@ from fidicl_jax.crosstask.experts.trained import models_of
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.engine import Engine
-from fidicl_jax.fusion.learner import Fusion
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.io import hosts, lock, progress
 from fidicl_jax.io.identity import data_hash, fields_of
 from fidicl_jax.learners.finetuning import FineTuner

@@ -23,7 +23,7 @@ def plan_run(config: Experiment, accelerator: Accelerator) -> dict[str, Any]:
         InputError: the run is a cross-task system's, or its settings do not suit `accelerator`.
     """
     run, hardware, platform = config.run_config(), config.hardware, accelerator.platform
-    if config.system():
+    if config.crosstask_sections():
         raise InputError("plan does not cover CrossFit, experts or heads, whose steps need data")
     if hardware.devices not in (None, count := accelerator.devices):
         raise InputError(f"Hardware.devices is {hardware.devices}; {accelerator.name} has {count}")

@@ -16,7 +16,7 @@ from fidicl_jax.training.recipe import Recipe
 
 def prepare(config: Experiment, store: Store, origin: Origin) -> Prepared:
     """Returns what the run trains with. With no cross-task system, it is meta-training or T0."""
-    run, selected = config.run_config(), config.system()
+    run, selected = config.run_config(), config.crosstask_sections()
     if Heads in selected:
         return heads.prepare(run, store, config.heads)
     if Partition in selected:

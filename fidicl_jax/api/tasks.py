@@ -78,7 +78,7 @@ def show_task(
         lines += [("choice", choice) for choice in text.choices]
         sequences = [("as a shot", list(ids)) for shots in arrangement.cached for ids in shots]
         sequences += [("as a query", list(ids)) for ids in query.segments]
-        sequences += [("decoded", list(ids)) for ids in query.labels]
+        sequences += [("decoded", list(ids)) for ids in query.answers]
         for role, ids in sequences:
             lines += [(role, tokenizer.decode(ids)), ("", " ".join(map(str, ids)))]
         shown.append((f"{task.name}, {split}, row {row}", lines))

@@ -45,16 +45,18 @@ def train(
     config = as_config(config)
     if workdir is not None:
         config = config.override({"Training.workdir": str(workdir)})
-    run, folder = config.run_config(), work_folder(config.training.workdir)
-    config.system()  # which checks the cross-task settings before any slow work
+    run_config, folder = config.run_config(), work_folder(config.training.workdir)
+    config.crosstask_sections()  # which checks the cross-task settings before any slow work
     runtime.check_not_forked()
     config.hardware.announce()
     with shown(progress), runtime.compile_cache(folder):
-        origin = Origin.of(run)
+        origin = Origin.of(run_config)
         mesh = config.hardware.for_training(origin.shape)
         store = _open_store(config, origin, build=build)
-        run, sampler, validator, recipe = systems.prepare(config, store, origin)
-        job = TrainingJob(run, origin, sampler, validator, recipe, mesh, config.hardware.attention)
+        run_config, sampler, validator, recipe = systems.prepare(config, store, origin)
+        job = TrainingJob(
+            run_config, origin, sampler, validator, recipe, mesh, config.hardware.attention
+        )
         loop.train(job, folder, on_step)
     return TrainingRun(folder)
 

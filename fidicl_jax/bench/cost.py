@@ -30,7 +30,7 @@ def passes_flops(config: T5Config, passes: Iterable[Pass], memories: Sequence[in
     """Returns the FLOPs of encoding each pass once, and decoding it against each memory size."""
     total = 0
     for model_pass in passes:
-        (trie,) = build_tries(model_pass.labels, sum(map(len, model_pass.labels)))
+        (trie,) = build_tries(model_pass.answers, sum(map(len, model_pass.answers)))
         logits = int((trie.nodes.depth + 1).sum()) * len(memories) + trie.size * sum(memories)
         total += sum(encoder_flops(config, len(segment)) for segment in model_pass.segments)
         tokens = sum(map(len, model_pass.segments))

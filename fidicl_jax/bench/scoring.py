@@ -14,8 +14,8 @@ from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.data.examples import Example
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Arrangement, Layout
-from fidicl_jax.fusion.learner import FusionScorer
 from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, READOUT, ZERO_SHOT
+from fidicl_jax.fusion.scorer import FusionScorer
 from fidicl_jax.learners.base import Scorer
 from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.registry import make_learner
@@ -47,9 +47,9 @@ class ScoringTrials:
         def run() -> dict[str, float]:
             began = time.perf_counter()
             scorer = self._learn(fusion, shots)
-            ready, before = time.perf_counter(), self.engine.encoded.copy()
+            ready, before = time.perf_counter(), self.engine.token_counts.copy()
             list(scorer(queries))
-            seconds, encoded = time.perf_counter() - ready, self.engine.encoded - before
+            seconds, encoded = time.perf_counter() - ready, self.engine.token_counts - before
             figures = {
                 "setup_seconds": ready - began,
                 "queries_per_second": len(queries) / seconds,

@@ -94,7 +94,7 @@ class Experiment:
         check_dtype(self.training.dtype, training=True)
         return RunConfig(**{part.name: getattr(self, part.name) for part in fields(RunConfig)})
 
-    def system(self) -> dict[type, Any]:
+    def crosstask_sections(self) -> dict[type, Any]:
         """Returns the sections of the cross-task system that the bindings select, if any."""
         sections = self.crossfit, self.partition, self.experts, self.heads
         chosen = {type(section) for section in sections if self.binds(type(section))}
@@ -112,14 +112,14 @@ class Experiment:
     def training_settings(self) -> dict[str, Any]:
         """Returns each setting of the training run by its gin name, as `--dry-run` prints them."""
         settings = self.run_config().settings()
-        for section in self.system().values():
+        for section in self.crosstask_sections().values():
             settings |= named(section)
         return settings
 
     def training_tasks(self) -> list[str]:
         """Returns the tasks and mixtures that the training run reads from its store."""
         validation = self.validation.tasks
-        if Partition in self.system():
+        if Partition in self.crosstask_sections():
             return self.partition.to_build(["train", *validation])
         suites = Protocol(tasks=validation).task_names if validation else []
         return [*self.episodes.mixtures, *suites]

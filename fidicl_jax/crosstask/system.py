@@ -1,4 +1,4 @@
-"""What a system hands to training: its settings, sampler, validator and recipe."""
+"""What meta-training, or a cross-task system, hands to the training loop."""
 
 from typing import Any, NamedTuple
 

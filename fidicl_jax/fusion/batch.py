@@ -1,5 +1,7 @@
 """Episodes as one training batch.
 
+A node is one decoder position, that is, one target token.
+
 Both sides are packed, whatever episode they come from: segments into the encoder's rows, and
 targets end to end as the decoder's nodes. Tiles say which tokens each node reads. So a batch's
 shape does not depend on its episodes, and it splits over more devices than it has episodes.
@@ -29,22 +31,22 @@ class LaidOut:
     """One episode as token sequences."""
 
     groups: list[Sequence[Ids]]  # the segments that all queries read, then each query's own
-    labels: list[Answer]
-    readers: Sequence[int]  # the query of each label
+    answers: list[Answer]
+    query_of_answer: Sequence[int]
     spans: Sequence[tuple[int, int]] = ()  # of the text in each segment, if a shot bias needs them
     classes: Sequence[int] = ()  # equal for shots with equal targets
-    weight: float = 1.0  # of each label token in the loss
-    first: int = 0  # its tokens and then its nodes are numbered from here, within the update
+    weight: float = 1.0  # of each answer token in the loss
+    first_number: int = 0  # within the update, the base of its dropout numbers and group ids
 
     def __post_init__(self) -> None:
         self.segments = list(chain.from_iterable(self.groups))
         self.sizes = list(map(len, self.segments))
         self.group_sizes = [sum(map(len, group)) for group in self.groups]
-        self.tokens, self.nodes = sum(self.sizes), sum(map(len, self.labels))
+        self.tokens, self.nodes = sum(self.sizes), sum(map(len, self.answers))
 
 
 class Texts(NamedTuple):
-    """How many a shot bias has room for."""
+    """The numbers of episodes, shots and queries that a batch has room for, for a shot bias."""
 
     episodes: int
     shots: int
@@ -52,6 +54,8 @@ class Texts(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """The sizes of a micro-batch's arrays. Each shape is compiled once."""
+
     rows: int
     length: int
     nodes: int
@@ -70,7 +74,7 @@ class Shape(NamedTuple):
         return self.tiers or (Tier(blocks, self.nodes),)
 
     @property
-    def window(self) -> tuple[int, int]:
+    def attention_window(self) -> tuple[int, int]:
         """How many nodes attend to each other at once, and how many before those they can see."""
         each = self.nodes // self.shards
         block = each if each <= 128 else math.gcd(each, 128)
@@ -88,7 +92,7 @@ class Matching(NamedTuple):
     node_query: Int[AnyArray, " nodes"]  # within the flattened `queries`
 
 
-class Chains(NamedTuple):
+class DecoderInputs(NamedTuple):
     """The decoder's nodes: the targets, end to end."""
 
     id: Int[AnyArray, " nodes"]
@@ -97,15 +101,17 @@ class Chains(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A micro-batch: the encoder's rows, the decoder's nodes, and which tokens each node reads."""
+
     rows: Rows
-    token_group: Int[AnyArray, "rows length"]
-    token_number: Int[AnyArray, "rows length"]
-    nodes: Chains
+    token_group: Int[AnyArray, "rows length"]  # a group is an episode's shots, or one query
+    token_number: Int[AnyArray, "rows length"]  # seeds the token's dropout mask
+    nodes: DecoderInputs
     tiles: Tiles
     node_groups: Int[AnyArray, "nodes 2"]  # that it reads: its episode's shots, and its query
-    node_number: Int[AnyArray, " nodes"]
-    targets: Int[AnyArray, " nodes"]
-    weights: Float[AnyArray, " nodes"]
+    node_number: Int[AnyArray, " nodes"]  # seeds the node's dropout mask
+    targets: Int[AnyArray, " nodes"]  # the token that each node predicts
+    weights: Float[AnyArray, " nodes"]  # in the loss
     matching: Matching | None = None
 
 
@@ -115,11 +121,12 @@ def lay_out(
     layout: Layout,
     loss_group: int | None = None,
     *,
-    wrong: bool = False,
+    with_wrong_choices: bool = False,
 ) -> list[LaidOut]:
-    """The loss is a mean over all label tokens, or a sum of means over `loss_group` episodes.
+    """Returns each episode as token sequences, with its weight in the loss.
 
-    With `wrong`, each query's target is followed by its other choices, for a loss of their own.
+    The loss is a mean over all answer tokens, or a sum of means over `loss_group` episodes.
+    `with_wrong_choices` puts each query's other choices after its target, for a loss of their own.
     """
     if method.pass_per_shot and any(len(episode.supports) != 1 for episode in episodes):
         raise InputError(f"{method.name} has a pass for each shot, so its episodes have one shot")
@@ -129,47 +136,52 @@ def lay_out(
         arrangement = Arrangement(method, layout, episode.supports)
         shots = [shot for cached in arrangement.cached for shot in cached]
         groups: list[Sequence[Ids]] = [shots]
-        labels, readers = [], []
+        answers, readers = [], []
         for number, query in enumerate(episode.queries):
             groups.append(arrangement.segments(query)[0])
-            others = [choice for choice in query.choices if choice != query.target] if wrong else ()
+            choices = query.choices if with_wrong_choices else ()
+            others = [choice for choice in choices if choice != query.target]
             for answer in (query.target, *others):
-                labels.append(layout.labels(answer, method))
+                answers.append(layout.answer_tokens(answer, method))
                 readers.append(number)
         spans = []
         if method.shot_bias:
             own = (arrangement.passes(query, ())[0].span for query in episode.queries)
             spans = [*arrangement.shot_spans, *own]
         classes = arrangement.shot_classes
-        laid.append(LaidOut(groups, labels, readers, spans, classes, first=first))
+        laid.append(LaidOut(groups, answers, readers, spans, classes, first_number=first))
         first += laid[-1].tokens + laid[-1].nodes
     size = loss_group or len(laid)
-    counts = [sum(one.nodes for one in laid[at : at + size]) for at in range(0, len(laid), size)]
-    for slot, one in enumerate(laid):
-        one.weight = 1 / counts[slot // size]
+    counts = [
+        sum(episode.nodes for episode in laid[at : at + size]) for at in range(0, len(laid), size)
+    ]
+    for slot, laid_out in enumerate(laid):
+        laid_out.weight = 1 / counts[slot // size]
     return laid
 
 
-class Joined:
-    """Episodes end to end, which is all that can be worked out before a shape is chosen."""
+class EpisodeGroup:
+    """The episodes of one micro-batch, end to end, before a shape is chosen and they are padded."""
 
     def __init__(self, episodes: Sequence[LaidOut]) -> None:
         self.episodes = episodes
-        self.sizes = list(chain.from_iterable(one.sizes for one in episodes))
-        self.tokens, self.nodes = sum(self.sizes), sum(one.nodes for one in episodes)
+        self.sizes = list(chain.from_iterable(episode.sizes for episode in episodes))
+        self.tokens, self.nodes = sum(self.sizes), sum(episode.nodes for episode in episodes)
         groups: list[tuple[int, ...]] = []  # each one's number, tokens, first and last reader
-        labels: list[tuple[int, ...]] = []  # each one's nodes, and the two groups that it reads
+        answers: list[tuple[int, ...]] = []  # each one's nodes, and the two groups that it reads
         start = 0
-        for one in episodes:
-            nodes = [0] * len(one.groups)
-            for query, label in zip(one.readers, one.labels, strict=True):
-                labels.append((len(label), one.first, one.first + 1 + query))
-                nodes[1 + query] += len(label)
-            for number, (size, own) in enumerate(zip(one.group_sizes, nodes, strict=True)):
-                end = start + (own if number else one.nodes)
-                groups.append((one.first + number, size, start, end))
+        for episode in episodes:
+            nodes = [0] * len(episode.groups)
+            for query, answer in zip(episode.query_of_answer, episode.answers, strict=True):
+                answers.append(
+                    (len(answer), episode.first_number, episode.first_number + 1 + query)
+                )
+                nodes[1 + query] += len(answer)
+            for number, (size, own) in enumerate(zip(episode.group_sizes, nodes, strict=True)):
+                end = start + (own if number else episode.nodes)
+                groups.append((episode.first_number + number, size, start, end))
                 start += own
-        self._groups, self._labels = _table(groups, 4), _table(labels, 3)
+        self._groups, self._answers = _table(groups, 4), _table(answers, 3)
         self.reading = Reading.of(*self._groups.T[1:])
 
     def demands(self, length: int, widths: Sequence[int]) -> Float[np.ndarray, "episodes needs"]:
@@ -184,7 +196,7 @@ class Joined:
         return np.vstack([counts[1], rows, counts[2], tiles]).T
 
     def batch(self, shape: Shape) -> Batch | None:
-        """None if they do not fit."""
+        """Returns the episodes as a batch of this shape, or None if they do not fit."""
         if self.tokens > shape.places or self.nodes > shape.nodes:
             return None
         if max(self.sizes, default=0) > shape.length or not self.reading.holds(shape.tiling):
@@ -194,7 +206,9 @@ class Joined:
             return None
         episodes, sizes = self.episodes, np.array(self.sizes, int)
         places = runs(np.array(starts, int), sizes).astype(np.intp)
-        first, tokens, nodes = _table([(one.first, one.tokens, one.nodes) for one in episodes], 3).T
+        first, tokens, nodes = _table(
+            [(episode.first_number, episode.tokens, episode.nodes) for episode in episodes], 3
+        ).T
 
         def in_rows(values: Ids, fill: int = NONE) -> Int[np.ndarray, "rows length"]:
             rows = np.full(shape.places, fill, np.int32)
@@ -209,25 +223,32 @@ class Joined:
         ids = np.concatenate(
             [np.zeros(0, np.int32), *chain.from_iterable(x.segments for x in episodes)]
         )
-        labels = chain.from_iterable(one.labels for one in episodes)
-        targets, depth = np.fromiter(chain.from_iterable(labels), int), runs(0, self._labels[:, 0])
-        block, back = shape.window
+        answers = chain.from_iterable(episode.answers for episode in episodes)
+        targets, depth = (
+            np.fromiter(chain.from_iterable(answers), int),
+            runs(0, self._answers[:, 0]),
+        )
+        block, back = shape.attention_window
         window = np.arange(0, shape.nodes, block)[:, None] + np.arange(-back, block)
         return Batch(
-            Rows(in_rows(ids, PAD), in_rows(np.arange(len(sizes), dtype=np.int32).repeat(sizes))),
-            in_rows(np.repeat(*self._groups.T[:2].astype(np.int32))),
-            in_rows(runs(first, tokens)),
-            Chains(
+            rows=Rows(
+                in_rows(ids, PAD), in_rows(np.arange(len(sizes), dtype=np.int32).repeat(sizes))
+            ),
+            token_group=in_rows(np.repeat(*self._groups.T[:2].astype(np.int32))),
+            token_number=in_rows(runs(first, tokens)),
+            nodes=DecoderInputs(
                 in_nodes(np.where(depth, np.roll(targets, 1), PAD), PAD),
                 in_nodes(depth, 0),
                 window.clip(NONE).astype(np.int32),
             ),
-            self.reading.tiles(places, shape.tiling, shape.shards),
-            in_nodes(np.repeat(self._labels[:, 1:], self._labels[:, 0], 0), NONE),
-            in_nodes(runs(first + tokens, nodes), NONE),
-            in_nodes(targets, PAD),
-            in_nodes(np.repeat([one.weight for one in episodes], nodes), 0, np.float32),
-            shape.texts
+            tiles=self.reading.tiles(places, shape.tiling, shape.shards),
+            node_groups=in_nodes(np.repeat(self._answers[:, 1:], self._answers[:, 0], 0), NONE),
+            node_number=in_nodes(runs(first + tokens, nodes), NONE),
+            targets=in_nodes(targets, PAD),
+            weights=in_nodes(
+                np.repeat([episode.weight for episode in episodes], nodes), 0, np.float32
+            ),
+            matching=shape.texts
             and _matching(
                 episodes, np.split(places, np.cumsum(self._groups[:, 1])), shape, shape.texts
             ),
@@ -239,32 +260,32 @@ def _table(lines: Sequence[tuple[int, ...]], width: int) -> Int[np.ndarray, "lin
 
 
 def build_batch(episodes: Sequence[LaidOut], shape: Shape) -> Batch:
-    if (batch := Joined(episodes).batch(shape)) is None:
+    if (batch := EpisodeGroup(episodes).batch(shape)) is None:
         raise ValueError(f"the episodes do not fit {shape}")
     return batch
 
 
 def _matching(
-    episodes: Sequence[LaidOut], tokens: Sequence[Ids], shape: Shape, room: Texts
+    episodes: Sequence[LaidOut], tokens: Sequence[Ids], shape: Shape, capacity: Texts
 ) -> Matching:
     token_text, token_shot = np.full((2, shape.rows * shape.length), NONE, np.int32)
-    each, node_query = room.shots + room.queries, []
+    each, node_query = capacity.shots + capacity.queries, []
     for slot, episode in enumerate(episodes):
-        own = tokens[slot * (1 + room.queries) :][: 1 + room.queries]
+        own = tokens[slot * (1 + capacity.queries) :][: 1 + capacity.queries]
         numbers = text_numbers(episode.segments, episode.spans)
         token_text[np.concatenate(own)] = np.where(numbers == NONE, NONE, slot * each + numbers)
         token_shot[own[0]] = shot_numbers(episode.groups[0])
-        for query, labels in zip(episode.readers, episode.labels, strict=True):
-            node_query += [slot * room.queries + query] * len(labels)
+        for query, answers in zip(episode.query_of_answer, episode.answers, strict=True):
+            node_query += [slot * capacity.queries + query] * len(answers)
     # Spare places repeat an episode, since a method need not give finite gradients on zeros.
-    slots = np.arange(room.episodes, dtype=np.int32) % max(1, len(episodes))
+    slots = np.arange(capacity.episodes, dtype=np.int32) % max(1, len(episodes))
     texts = slots[:, None] * each + np.arange(each, dtype=np.int32)
-    classes = padded([episode.classes for episode in episodes], room.episodes, room.shots)
+    classes = padded([episode.classes for episode in episodes], capacity.episodes, capacity.shots)
     return Matching(
         token_text.reshape(shape.rows, -1),
         token_shot.reshape(shape.rows, -1),
-        texts[:, : room.shots],
-        texts[:, room.shots :],
+        texts[:, : capacity.shots],
+        texts[:, capacity.shots :],
         classes[slots],
         padded([node_query], 1, shape.nodes, 0)[0],
     )

@@ -1,4 +1,8 @@
-"""The three pure, differentiable functions behind scoring and training, and their arrays."""
+"""The pure, differentiable functions behind scoring, and their arrays.
+
+Scoring is `encode`, `project` (for the shots only), `decode` and `target_log_probs`. Training
+shares `encode`, and has its own decoder in `loss.py`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +56,7 @@ class Memory(NamedTuple):
     pairs: KeysValues | list[KeysValues]
     shot: Int[AnyArray, " tokens"]
     # From a query's mean state to its shot bias. A `jax.tree_util.Partial`, so it holds arrays.
-    lift: Callable[[Float[Array, " embed"]], Float[Array, " shots"]] | None = None
+    shot_bias_fn: Callable[[Float[Array, " embed"]], Float[Array, " shots"]] | None = None
 
 
 def encode(
@@ -67,8 +71,9 @@ def encode(
     attention_dropout: bool = True,
     row_by_row: bool = False,
 ) -> Float[Array, "rows length embed"]:
-    """A `kernel` serves where no attention weights are dropped, and the rows are not too long.
+    """Runs the encoder on packed rows.
 
+    A `kernel` serves where no attention weights are dropped, and the rows are not too long.
     `added` goes on top of the tokens' embeddings. `row_by_row` attends within one row at a time and
     keeps no logits for the backward pass, so that a CPU's stay in its caches.
     """
@@ -123,24 +128,25 @@ def gather(
 def means(
     states: Float[Array, "tokens embed"], text: Int[AnyArray, " tokens"], count: int
 ) -> Float[Array, "count embed"]:
-    """Of the tokens of each of `count` texts. One with no tokens gets zeros."""
+    """Returns the mean state of each of `count` texts. A text with no tokens gets zeros."""
     member = text == jnp.arange(count)[:, None]
     total = attention.product("ct,te->ce", member, states.astype(jnp.float32))
     return total / jnp.maximum(member.sum(1, keepdims=True), 1)
 
 
 def shot_biases(
-    lift: Callable[[Float[Array, " embed"]], Float[Array, " shots"]],
+    shot_bias_fn: Callable[[Float[Array, " embed"]], Float[Array, " shots"]],
     queries: Float[Array, "queries embed"],
 ) -> Float[Array, "queries shots"]:
     # A solve magnifies the rounding that accelerators would otherwise apply.
     with jax.default_matmul_precision("highest"):
-        return jax.vmap(lift)(queries)
+        return jax.vmap(shot_bias_fn)(queries)
 
 
 def project(
     model: T5, states: Float[Array, "tokens embed"], shot: Int[AnyArray, " tokens"]
 ) -> Memory:
+    """Turns the shots' encoder states into every decoder layer's keys and values."""
     return Memory(model.decoder.map(lambda layer: layer.cross_attention.keys_values(states)), shot)
 
 
@@ -148,8 +154,8 @@ def token_bias(
     shot: Int[AnyArray, " tokens"], shot_bias: Float[Array, " shots"] | None
 ) -> Float[Array, "1 1 tokens"]:
     """What the decoder adds to its attention logits on a memory's tokens."""
-    lift = 0.0 if shot_bias is None else shot_bias[shot]
-    return jnp.where(shot == NONE, attention.MASKED, lift)[None, None]
+    bias = 0.0 if shot_bias is None else shot_bias[shot]
+    return jnp.where(shot == NONE, attention.MASKED, bias)[None, None]
 
 
 def span_means(
@@ -217,6 +223,8 @@ def decode_nodes(
 def target_log_probs(
     model: T5, hidden: Float[Array, "queries nodes embed"], targets: Targets
 ) -> Float[Array, "queries targets"]:
+    """Returns the log-probability of each target token at the node that predicts it."""
+
     def score_query(hidden: States, targets: Targets) -> Float[Array, " targets"]:
         logits = model.logits(hidden)
         return logits[targets.node, targets.id] - jax.nn.logsumexp(logits, -1)[targets.node]

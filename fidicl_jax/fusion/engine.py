@@ -30,7 +30,7 @@ class Encoded(NamedTuple):
     """Encoder states on the device, and where each group of segments lies in them."""
 
     states: Float[Array, "tokens embed"]
-    tokens: list[Ids]
+    indices: list[Ids]  # of each group's tokens in `states`
 
 
 class Outcome(NamedTuple):
@@ -55,23 +55,23 @@ _means = jax.jit(core.means, static_argnums=2)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _new_pool(shape: tuple[int, int], dtype: jnp.dtype, where: NamedSharding) -> Array:
+def _new_buffer(shape: tuple[int, int], dtype: jnp.dtype, where: NamedSharding) -> Array:
     return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), where)
 
 
 @partial(jax.jit, donate_argnums=0, static_argnums=3)
-def _store(pool: Array, states: Array, start: int, where: NamedSharding) -> Array:
-    flat = states.reshape(-1, states.shape[-1]).astype(pool.dtype)
+def _store(buffer: Array, states: Array, start: int, where: NamedSharding) -> Array:
+    flat = states.reshape(-1, states.shape[-1]).astype(buffer.dtype)
     return jax.lax.with_sharding_constraint(
-        jax.lax.dynamic_update_slice_in_dim(pool, flat, start, 0), where
+        jax.lax.dynamic_update_slice_in_dim(buffer, flat, start, 0), where
     )
 
 
 @jax.jit
 def _project(
-    model: T5, pool: Array, index: Int[AnyArray, " tokens"], shot: Int[AnyArray, " tokens"]
+    model: T5, buffer: Array, index: Int[AnyArray, " tokens"], shot: Int[AnyArray, " tokens"]
 ) -> Memory:
-    return core.project(model, core.gather(pool, index), shot)
+    return core.project(model, core.gather(buffer, index), shot)
 
 
 def _score(
@@ -83,10 +83,10 @@ def _score(
     probing: _Probing | None,
     where: NamedSharding,
 ) -> list[Array]:
-    """`states` are each query's own, or else the pool that has them."""
+    """`states` are each query's own, or else the flat buffer of a whole window's."""
     states = core.gather(states, queries.tokens) if states.ndim == 2 else states
     mean = core.span_means(states, spans)
-    bias = core.shot_biases(memory.lift, mean) if memory and memory.lift else None
+    bias = core.shot_biases(memory.shot_bias_fn, mean) if memory and memory.shot_bias_fn else None
     hidden = core.decode(model, memory, states, queries.tokens != NONE, queries.nodes, bias)
     outputs = [core.target_log_probs(model, hidden, queries.targets), mean]
     if probing:
@@ -108,7 +108,7 @@ def _spans_and_probing(
     if not num_probes:
         return spans, None
     ends = [
-        [trie.last_node(choice) for choice in range(len(pass_.labels))[-num_probes:]]
+        [trie.last_node(choice) for choice in range(len(pass_.answers))[-num_probes:]]
         for pass_, trie in zip(own, batch.tries, strict=True)
     ]
     words = [pass_.segments[0][slice(*pass_.span)] for pass_ in own]
@@ -119,7 +119,7 @@ def _spans_and_probing(
 def compiled(
     function: Callable[..., Any], static: str | tuple[str, ...], platform: str
 ) -> Callable[..., Any]:
-    """Encoding and decoding compile apart, so that their shapes do not multiply."""
+    """Returns `function` jitted with the platform's options. All engines share its programs."""
     options = runtime.compiler_options(platform)
     return jax.jit(function, static_argnames=static, compiler_options=options)
 
@@ -144,9 +144,9 @@ class Engine:
         self.attention = attention
         self._everywhere = sharding.along(self.mesh)
         self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
-        self.encoded: Counter[str] = Counter()  # tokens, and the places that they took with padding
+        self.token_counts: Counter[str] = Counter()  # with and without padding
         platform, alone = sharding.platform(self.mesh), derived.is_one_cpu(self.mesh)
-        self.running = derived.unrolled(self.model) if alone else self.model
+        self.inference_model = derived.unrolled(self.model) if alone else self.model
         # One batch's small operations leave cores idle, which a second batch can use.
         self.lanes = 2 if alone else 1
         # A CPU has no idle core to tokenise on, and processes must keep to one order of work.
@@ -163,30 +163,30 @@ class Engine:
         """Encodes every segment of every group alone."""
 
         def encode_rows(rows: Rows) -> Array:
-            return self._encode(self.running, self.split(rows))
+            return self._encode(self.inference_model, self.upload(rows))
 
         packer = Packer([segment for group in groups for segment in group])
         tokens, batches = packer.waiting_tokens, list(self.planner.encoder_batches(packer))
-        self.encoded.update(tokens=tokens, places=packer.packed_tokens)
+        self.token_counts.update(tokens=tokens, places=packer.packed_tokens)
         shape = (self.planner.pool_tokens(packer.packed_tokens), self.model.config.d_model)
         with lanes.DISPATCH:
-            pool, start = _new_pool(shape, self.model.dtype, self._everywhere), 0
+            buffer, start = _new_buffer(shape, self.model.dtype, self._everywhere), 0
             for rows, states in lanes.run(encode_rows, batches, self.lanes):
-                pool = _store(pool, states, start, self._everywhere)
+                buffer = _store(buffer, states, start, self._everywhere)
                 start += rows.ids.size
-        return Encoded(pool, packer.tokens(groups))
+        return Encoded(buffer, packer.tokens(groups))
 
     def cache(self, arrangement: Arrangement, params: Mapping[str, np.ndarray]) -> list[Memory]:
-        """The support cache of each set of shots. `params` are the method's own."""
+        """Returns the support cache of each set of shots. `params` are the method's own."""
         if not arrangement.cached:
             return []
         encoded = self.encode(arrangement.cached)
         memories = []
-        for shots, tokens in zip(arrangement.cached, encoded.tokens, strict=True):
+        for shots, tokens in zip(arrangement.cached, encoded.indices, strict=True):
             width = self.planner.memory_tokens(len(tokens))
             index, shot = padded([tokens, shot_numbers(shots)], 2, width)
             with lanes.DISPATCH:
-                memory = _project(self.running, encoded.states, index, shot)
+                memory = _project(self.inference_model, encoded.states, index, shot)
             if arrangement.method.shot_bias:
                 (text,) = padded([text_numbers(shots, arrangement.shot_spans)], 1, width)
                 classes = np.array(arrangement.shot_classes)
@@ -194,7 +194,7 @@ class Engine:
                     means = _means(_gather(encoded.states, index), text, len(shots))
                 known = Shots(means, classes[:, None] == classes)
                 memory = memory._replace(
-                    lift=Partial(arrangement.method.shot_bias_fn, params, known)
+                    shot_bias_fn=Partial(arrangement.method.shot_bias_fn, params, known)
                 )
             memories.append(memory)
         return memories
@@ -202,11 +202,11 @@ class Engine:
     def decode(
         self, passes: Sequence[Pass], encoded: Encoded, memory: Memory | None
     ) -> list[Outcome]:
-        """`encoded` holds the passes' segments, and may serve any number of memories."""
+        """Scores each pass's answers. `encoded` has their segments, and may serve any memory."""
         embed, num_probes = self.model.config.d_model, passes[0].num_probes
         outcomes = [
             Outcome(
-                np.zeros(len(pass_.labels)),
+                np.zeros(len(pass_.answers)),
                 np.zeros(embed, np.float32),
                 np.zeros(embed, np.float32),
                 np.zeros((num_probes, embed), np.float32),
@@ -217,14 +217,14 @@ class Engine:
         def score(
             job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Probing | None],
         ) -> list[Array]:
-            queries, *more = self.split((job[0].queries, *job[1:]))
+            queries, *more = self.upload((job[0].queries, *job[1:]))
             states = encoded.states
             if not self.planner.has_fixed_pool:  # or its sizes would multiply the decoder's shapes
                 states = _gather(states, queries.tokens)
-            return self._score(self.running, memory, states, queries, *more)
+            return self._score(self.inference_model, memory, states, queries, *more)
 
         memory_tokens = 0 if memory is None else len(memory.shot)
-        batches = self.planner.decoder_batches(passes, encoded.tokens, memory_tokens)
+        batches = self.planner.decoder_batches(passes, encoded.indices, memory_tokens)
         jobs = ((batch, *_spans_and_probing(batch, passes)) for batch in batches)
         for (batch, _, probing), outputs in lanes.run(score, jobs, self.lanes):
             log_probs, text, *rest = jax.device_get(outputs)
@@ -240,7 +240,8 @@ class Engine:
                     outcome.probe_states[here] = rest[1][row, here]
         return outcomes
 
-    def split(self, arrays: Any) -> Any:
+    def upload(self, arrays: Any) -> Any:
+        """Puts host arrays on the devices, split along their first axis."""
         return jax.tree.map(
             partial(sharding.upload, where=sharding.along(self.mesh, "batch")), arrays
         )

@@ -20,8 +20,8 @@ from fidicl_jax.fusion.beams import Beams, Search
 from fidicl_jax.fusion.core import NONE, Memory
 from fidicl_jax.fusion.engine import compiled
 from fidicl_jax.fusion.layout import Pass
-from fidicl_jax.fusion.learner import FusionScorer
 from fidicl_jax.fusion.packing import padded
+from fidicl_jax.fusion.scorer import FusionScorer
 from fidicl_jax.model import attention, sharding
 from fidicl_jax.model.attention import KeysValues
 from fidicl_jax.model.dropout import NO_DROPOUT, Dropout
@@ -104,7 +104,7 @@ def _generate(
 
     own, cached, cached_bias = jax.vmap(jax.vmap(project))(states, tokens), None, None
     if memories:
-        (cached, shot, _), bias_fn = _stacked(memories), memories[0].lift
+        (cached, shot, _), bias_fn = _stacked(memories), memories[0].shot_bias_fn
         biases = bias_fn and core.shot_biases(bias_fn, core.span_means(states[:, 0], spans))
         of_query = partial(jax.vmap(core.token_bias, (0, None)), shot)
         cached_bias = jax.vmap(of_query, axis_size=len(tokens))(biases)
@@ -136,7 +136,7 @@ def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -
     engine, memories = scorer.fusion.engine, [memory for memory in scorer.memories if memory]
     program = partial(
         compiled(_generate, ("search", "rule", "out_sharding"), sharding.platform(engine.mesh)),
-        engine.running,
+        engine.inference_model,
         memories,
         search=search,
         rule=scorer.fusion.scoring.ensemble_rule,
@@ -146,7 +146,9 @@ def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -
     def answer(window: list[list[Pass]]) -> list[Answer]:
         encoded = engine.encode([pass_.segments for pass_ in chain(*window)])
         passes = len(window[0])  # for each query
-        tokens = [encoded.tokens[at : at + passes] for at in range(0, len(encoded.tokens), passes)]
+        tokens = [
+            encoded.indices[at : at + passes] for at in range(0, len(encoded.indices), passes)
+        ]
 
         def run(batch: tuple[list[int], int, int]) -> tuple[Array, Array]:
             indices, count, width = batch
@@ -154,7 +156,9 @@ def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -
                 [line for index in indices for line in tokens[index]], count * passes, width
             )
             spans = padded([window[index][0].span for index in indices], count, 2)
-            return program(encoded.states, *engine.split((table.reshape(count, passes, -1), spans)))
+            return program(
+                encoded.states, *engine.upload((table.reshape(count, passes, -1), spans))
+            )
 
         widths, found = [max(map(len, lines)) for lines in tokens], {}
         batches = engine.planner.generation_batches(

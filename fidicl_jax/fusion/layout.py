@@ -33,7 +33,7 @@ def _span(example: Example, start: int, limit: int) -> tuple[int, int]:
 class Layout:
     """The marker tokens around shots and queries, and the limits on their lengths in tokens.
 
-    Limits on inputs count the text alone, and those on answers count EOS too.
+    Limits on inputs count `Example.input` without the markers, and those on answers count EOS too.
     """
 
     input_marker: tuple[int, ...]
@@ -75,7 +75,7 @@ class Layout:
     def input_limit(self, method: Method) -> int:
         return self.zero_shot_input if method.shots == "ignored" else self.query_input
 
-    def labels(self, answer: Answer, method: Method) -> Answer:
+    def answer_tokens(self, answer: Answer, method: Method) -> Answer:
         """Returns the decoder's target tokens for a choice or a target: cut, and with EOS."""
         return self._with_eos(
             answer, self.zero_shot_answer if method.shots == "ignored" else self.answer
@@ -102,14 +102,9 @@ class Pass(NamedTuple):
     """One run of the decoder: it attends to `segments`, each encoded alone, and to any cache."""
 
     segments: tuple[Ids, ...]
-    labels: tuple[Answer, ...]
+    answers: tuple[Answer, ...]  # the tokens of each choice, with EOS
     span: tuple[int, int]  # the query's text within the first segment
-    num_probes: int = 0  # how many of the last labels are probes, whose decoder states are kept
-
-    @property
-    def watched(self) -> int:
-        """`num_probes`, under the name by which the planner reads it."""
-        return self.num_probes
+    num_probes: int = 0  # how many of the last answers are probes, whose decoder states are kept
 
 
 class Arrangement:
@@ -149,7 +144,7 @@ class Arrangement:
 
     def passes(self, query: Example, answers: Sequence[Answer]) -> list[Pass]:
         """Returns the decoder's passes that score `answers` for `query`."""
-        labels = tuple(self.layout.labels(answer, self.method) for answer in answers)
+        labels = tuple(self.layout.answer_tokens(answer, self.method) for answer in answers)
         return [
             Pass(tuple(own), labels, _span(query, len(first) + len(self._around[0]), self._limit))
             for own, (first, *_) in zip(self.segments(query), self.prefixes, strict=True)

@@ -28,7 +28,7 @@ class Method:
     """What is encoded together, and how the decoder sees the shots. See `add_method`."""
 
     name: str
-    shots: Encoding
+    shots: Encoding  # how the shots are encoded, not how many there are
     pass_per_shot: bool = False
     shot_bias: ShotBias | None = None
     params: NewParams | None = None

@@ -124,7 +124,7 @@ class Planner:
         for one in passes:
             window.append(one)
             tokens += sum(map(len, one.segments))
-            work += sum(map(len, one.labels)) * memories * self._node_bytes(0) // 4
+            work += sum(map(len, one.answers)) * memories * self._node_bytes(0) // 4
             is_full = tokens >= most or len(window) >= _WINDOW_PASSES * self.devices
             if is_full or work + tokens * token_bytes >= budget:
                 yield window
@@ -155,9 +155,9 @@ class Planner:
         rows = [
             (index, trie)
             for index, one in enumerate(passes)
-            for trie in build_tries(one.labels, max_nodes)
+            for trie in build_tries(one.answers, max_nodes)
         ]
-        nodes_for = self._node_counts({trie.size for _, trie in rows}, passes[0].watched)
+        nodes_for = self._node_counts({trie.size for _, trie in rows}, passes[0].num_probes)
         rows.sort(key=lambda row: (nodes_for[row[1].size], len(tokens[row[0]])), reverse=True)
         widths, start = [len(tokens[index]) for index, _ in rows], 0
         while start < len(rows):
@@ -232,7 +232,7 @@ class Planner:
     def _width(self, widest: int) -> int:
         return bucket(max(widest, min(self.spare, _LENGTH_STEP)), self.step, 3)
 
-    def _node_counts(self, sizes: Collection[int], watched: int) -> dict[int, int]:
+    def _node_counts(self, sizes: Collection[int], num_probes: int) -> dict[int, int]:
         # A fixed set of labels needs no padding to keep its shapes few.
         return {size: size if len(sizes) <= 4 else bucket(size, 8) for size in sizes}
 
@@ -304,7 +304,7 @@ class FewShapesPlanner(Planner):
     def _width(self, widest: int) -> int:
         return next((width for width in _WIDTHS if width >= widest), bucket(widest, 512))
 
-    def _node_counts(self, sizes: Collection[int], watched: int) -> dict[int, int]:
+    def _node_counts(self, sizes: Collection[int], num_probes: int) -> dict[int, int]:
         return {size: bucket(size, 4, 1) for size in sizes}
 
     def _counts(self, most: int) -> list[int]:

@@ -59,8 +59,8 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
     # Choices that share no prefix make the largest trie, short of the size at which it is split.
     nodes = {
         num_probes: min(
-            1 + sum(len(label) - 1 for label in pass_.labels),
-            max(Planner.max_nodes(old, min(sizes)), *map(len, pass_.labels)),
+            1 + sum(len(label) - 1 for label in pass_.answers),
+            max(Planner.max_nodes(old, min(sizes)), *map(len, pass_.answers)),
         )
         for num_probes, pass_ in by_kind.items()
     }
@@ -76,7 +76,7 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
         for count in planner.row_counts(length):
             pool = engine.encode([[np.ones(length, np.int32)]] * count).states
     for width, pass_, (size, memory) in product(planner.widths, by_kind.values(), sizes.items()):
-        few = pass_._replace(labels=pass_.labels[-max(1, pass_.num_probes) :], span=(0, 0))
+        few = pass_._replace(answers=pass_.answers[-max(1, pass_.num_probes) :], span=(0, 0))
         for count in planner.query_counts(width, nodes[pass_.num_probes], size):
             engine.decode([few] * count, Encoded(pool, [np.arange(width)] * count), memory)
 

@@ -15,8 +15,8 @@ from jaxtyping import Bool, Float
 from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Scores
 from fidicl_jax.fusion.methods import ZERO_SHOT, Method
+from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.model.checkpoint import Checkpoint
 
 # It scores each query's choices, in order, and reads only a bounded way ahead.
@@ -26,7 +26,7 @@ State = Mapping[str, np.ndarray]
 
 
 class SupportSet(NamedTuple):
-    """A user's labelled rows. Only a learner that `has_fixed_classes` gets more than the first."""
+    """A user's labelled rows. Fields after `tokenize` are filled only if `has_fixed_classes`."""
 
     tokenize: Callable[[], Sequence[Example]]  # gives the shots; a restored fit need not call it
     classes: tuple[Answer, ...] = ()  # the tokens of each class's name

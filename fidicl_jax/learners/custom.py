@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Scores
+from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.io.identity import method_input
 from fidicl_jax.learners.base import Learner, Scorer
 from fidicl_jax.model.checkpoint import Checkpoint

@@ -16,10 +16,10 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.batch import Batch, Shape, build_batch, lay_out
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion, FusionScorer
 from fidicl_jax.fusion.loss import batch_log_probs
 from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring
 from fidicl_jax.fusion.packing import bucket, place
+from fidicl_jax.fusion.scorer import Fusion, FusionScorer
 from fidicl_jax.io import hosts, progress
 from fidicl_jax.learners import t_few
 from fidicl_jax.learners.base import Fitted, Learner, Scorer, State, SupportSet
@@ -166,7 +166,7 @@ class FineTuner(Learner):
 
     def gradient(self, trained: Params, example: Example) -> Params:
         """Returns the gradient of the loss on one example's target."""
-        batch = self.engine.split(
+        batch = self.engine.upload(
             self._batch([replace(example, choices=())], len(example.input) + 1)
         )
         return self._gradient(trained, self._weights, batch)
@@ -180,7 +180,9 @@ class FineTuner(Learner):
         shards = sharding.batch_shards(self.engine.mesh)
         length = bucket(min(longest, self.settings.max_input + 1), 128)
         episodes = [Episode("", [], [example]) for example in examples]
-        laid = lay_out(episodes, ZERO_SHOT, self.layout, _LOSS_GROUP, wrong=self.is_t_few)
+        laid = lay_out(
+            episodes, ZERO_SHOT, self.layout, _LOSS_GROUP, with_wrong_choices=self.is_t_few
+        )
         _, rows = place([episode.tokens for episode in laid], length)
         nodes = sum(episode.nodes for episode in laid)
         nodes = bucket(nodes, math.lcm(32, shards))

@@ -1,12 +1,12 @@
-"""The fusion methods as learners. `fusion/learner.py` does their scoring."""
+"""The fusion methods as learners. `fusion/scorer.py` does their scoring."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fidicl_jax.data.examples import Example
 from fidicl_jax.fusion import steady
-from fidicl_jax.fusion.learner import Fusion, FusionScorer, own_params
 from fidicl_jax.fusion.methods import ZERO_SHOT, identity_of
+from fidicl_jax.fusion.scorer import Fusion, FusionScorer, own_params
 from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.io.identity import method_input
 from fidicl_jax.learners.base import Fitted, FittedScorer, Learner, State, SupportSet

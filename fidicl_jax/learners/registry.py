@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 from fidicl_jax.errors import InputError, quote, unknown, warn
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import own_params
 from fidicl_jax.fusion.methods import (
     METHODS,
     OTHER_NAMES,
@@ -18,6 +17,7 @@ from fidicl_jax.fusion.methods import (
     check_new_name,
     identity_of,
 )
+from fidicl_jax.fusion.scorer import own_params
 from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.learners.base import Learner
 from fidicl_jax.learners.custom import CustomLearner, UserLearner

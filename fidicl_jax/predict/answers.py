@@ -11,8 +11,8 @@ from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion import generation
 from fidicl_jax.fusion.beams import Search
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import AUTO, METHODS, ZERO_SHOT
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.io import progress as progress_bar
 from fidicl_jax.learners import registry
 from fidicl_jax.model import runtime

@@ -223,7 +223,7 @@ def predict_file(
         if queries:
             table = reader.open(queries, query_options, labelled=False, limit=limit)
 
-        if generate and table:
+        if generate and table is not None:
             shots = list(labelled.shots.values())
             answerer = Answerer(load_model(), shots, reader.prompt, settings, search)
             return answer_table(answerer, reader, table, output, on_row)
@@ -238,7 +238,7 @@ def predict_file(
             values = predictor.task.values(saved.class_values if saved else ())
             storage.save_classifier(save_classifier, predictor, values)
             log.info("Saved the classifier to %s.", save_classifier)
-        if not table:
+        if table is None:
             return PredictionSummary()
         return classify_table(predictor, reader, table, output, top, explain or 0, on_row)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from fidicl_jax.fusion.learner import Scores
+from fidicl_jax.fusion.scorer import Scores
 
 
 class Prediction(NamedTuple):

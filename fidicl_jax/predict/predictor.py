@@ -57,7 +57,8 @@ class Predictor:
             supports = SupportSet(
                 self._tokenize_shots, classes, task.label_table, task.multi_label, log_priors
             )
-        self.fitted, self.is_warm = self.learner.fit(supports, state or {}), False
+        self.fitted = self.learner.fit(supports, state or {})
+        self.is_warm = False
 
     @classmethod
     def fit(
@@ -65,8 +66,9 @@ class Predictor:
     ) -> "Predictor":
         """Resolves the settings, suits the prompt to the learner, fits it, and logs a report."""
         resolved = settings.resolve(checkpoint, task)
-        described = replace(prompt, wording={}).describing(task, prompt.wording)
-        suited = described.suited(resolved.fusion, task.classes)
+        # The descriptions are keyed anew, by the classes' own spelling.
+        described = replace(prompt, wording={}).with_descriptions(task, prompt.wording)
+        suited = described.for_learner(resolved.fusion, task.classes)
         return cls(checkpoint, task, suited, resolved)._report_new_fit()
 
     def extended(
@@ -79,7 +81,9 @@ class Predictor:
         settings = replace(self.settings, priors=self.settings.priors if priors is None else priors)
         if not self.task.shots:
             settings = replace(settings, fusion=AUTO).resolve(self.checkpoint, task)
-        prompt = self.prompt.describing(task, descriptions).suited(settings.fusion, task.classes)
+        prompt = self.prompt.with_descriptions(task, descriptions).for_learner(
+            settings.fusion, task.classes
+        )
         old = self._prompter
         new = Prompter(prompt, old.tokenizer, old.layout, old.method)
 
@@ -188,7 +192,7 @@ class Predictor:
         return [
             {
                 "shot": self.task.numbers[index],
-                "text": " | ".join(map(str, shots[index].fields.values()))[:_EXPLAINED_CHARACTERS],
+                "text": shots[index].text[:_EXPLAINED_CHARACTERS],
                 "label": shots[index].label or ", ".join(shots[index].labels),
                 "weight": round(float(weights[index]), 4),
             }

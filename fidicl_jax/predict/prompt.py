@@ -67,13 +67,13 @@ class Prompt:
         """The part of `wording` that the user gave."""
         return {name: words for name, words in self.wording.items() if words != _spaced(name)}
 
-    def describing(self, task: FewShotTask, descriptions: Mapping[str, str]) -> "Prompt":
+    def with_descriptions(self, task: FewShotTask, descriptions: Mapping[str, str]) -> "Prompt":
         """Returns a copy in which the model reads these descriptions in place of the labels."""
         given = task.by_class(descriptions, "descriptions")
         kept = {name: words for name, words in given.items() if words.strip()}
         return replace(self, wording={**self.wording, **kept})
 
-    def suited(self, fusion: str, classes: Sequence[str]) -> "Prompt":
+    def for_learner(self, fusion: str, classes: Sequence[str]) -> "Prompt":
         """Returns a copy whose default instruction is the one that suits the method `fusion`."""
         if self.template is not None:
             return self
@@ -170,7 +170,7 @@ class Tally(Counter[str]):
         """Gives one warning for each kind of loss. `kind` is "shots" or "queries"."""
         notes = {
             "empty": "have no text, and so no prediction",
-            "cut": f"were cut to {limit:,} tokens",
+            "cut": f"were cut to at most {limit:,} tokens",
             "unknown": "have much text that is unknown to the tokenizer, and so to the model",
             "unlearned": "have choices that are not the shots' labels, and were scored zero-shot",
         }
@@ -244,7 +244,7 @@ class Prompter:
         for index, (choice, answer) in enumerate(zip(choices, answers, strict=True)):
             if not answer:
                 raise InputError(f"the choice {quote(choice)} is empty once tokenised")
-            first = seen.setdefault(self.layout.labels(answer, self.method), index)
+            first = seen.setdefault(self.layout.answer_tokens(answer, self.method), index)
             if first != index:
                 how = "tokenise alike" if answers[first] == answer else "are alike once truncated"
                 shown = quote(self.tokenizer.decode(answer))

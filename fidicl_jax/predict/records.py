@@ -79,7 +79,7 @@ def classify_table(
             classes = () if own_choices else task.classes
             on_row(PredictedRow(row.values, to_cells(record), *_shown(table, item), classes))
 
-    # A new option joins this only where it is set, or journals of earlier releases are dropped.
+    # A change to this text discards existing journals, so a new option may join it only when set.
     options = repr((top, explain, predictor.checkpoint.model.dtype_name))
     identity = storage.describe(predictor) + (options + code_identity(fusion)).encode()
     predict_rows(
@@ -127,7 +127,7 @@ def answer_table(
 
 
 def _record(prediction: Prediction, top: int | None) -> RowRecord:
-    """Returns what the journal keeps of a prediction. A key is also an output column's name."""
+    """Returns what the journal keeps of a prediction."""
     choices = prediction.choices
     kept = prediction.ranked[:top] if top else range(len(choices))
     scores, probabilities = prediction.scores.tolist(), prediction.probabilities.tolist()

@@ -194,5 +194,5 @@ def _checked_sections(config: Experiment, command: str) -> list[Any]:
     if command == EVALUATE:
         check_evaluation(config, needs_output=False)
         return [config.evaluation, config.protocol, *config.tunings().values()]
-    sections = [*vars(config.run_config()).values(), *config.system().values()]
-    return [*sections, config.downstream] if Partition in config.system() else sections
+    sections = [*vars(config.run_config()).values(), *config.crosstask_sections().values()]
+    return [*sections, config.downstream] if Partition in config.crosstask_sections() else sections

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion.batch import Batch, Joined, LaidOut, Shape, Texts, lay_out
+from fidicl_jax.fusion.batch import Batch, EpisodeGroup, LaidOut, Shape, Texts, lay_out
 from fidicl_jax.fusion.core import Rows
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.packing import bucket
@@ -30,15 +30,17 @@ _GROUPINGS = 256  # that are tried for each update
 
 
 class Update(NamedTuple):
+    """The data of one optimiser step: its episodes, packed into micro-batches."""
+
     episodes: list[LaidOut]  # left behind, if another process prepared it
     batches: list[Any]  # each a `Batch`, unless a recipe has its own kind
-    weight: float  # of the loss, which is shown divided by it
+    loss_divisor: float  # for logging only: the loss is shown divided by it
     needed: Work
     shapes: Sequence[Shape] = ()  # of each `Batch`
 
     @property
     def places(self) -> int:
-        """In the encoder's rows."""
+        """The number of positions in the encoder's rows, padding included."""
         leaves = jax.tree.leaves(self.batches, lambda node: isinstance(node, Rows))
         return sum(rows.ids.size for rows in leaves if isinstance(rows, Rows))
 
@@ -63,8 +65,9 @@ class Batcher:
         The length of a row is a multiple of `tile`.
         """
         self._settings, self._layout = episodes, layout
-        endless = Example(np.zeros(1024, np.int32), (0,) * 1024)
-        episode = Episode("", [endless] * episodes.shots, [endless] * episodes.queries)
+        # Lay out the longest possible episode, and size the largest micro-batch to hold it.
+        overlong = Example(np.zeros(1024, np.int32), (0,) * 1024)
+        episode = Episode("", [overlong] * episodes.shots, [overlong] * episodes.queries)
         (worst,) = lay_out([episode], episodes.method, layout)
         length, segments = round_up(max(map(len, worst.segments)), tile), len(worst.segments)
         if length > MAX_SEQUENCE:
@@ -82,29 +85,31 @@ class Batcher:
             length,
             round_up(nodes, step),
             texts if episodes.method.shot_bias else None,
-            longest_target=max(map(len, worst.labels)),
+            longest_target=max(map(len, worst.answers)),
             shards=shards,
         )
+        # The other shapes are chosen from rows of these lengths.
         longest = max(length, _LONGEST_ROW)
         ladder = (bucket(size, max(tile, 64), 3) for size in range(1, longest, 32))
         lengths = sorted({length, *(n for n in ladder if n <= longest)})
-        self._all = Shapes(config, frame, lengths, step)
-        self._worst = self._all.bound(worst)
-        full = self._all.cheapest(self._worst * (frame.nodes // worst.nodes))
+        self._candidates = Shapes(config, frame, lengths, step)
+        self._worst = self._candidates.bound(worst)
+        full = self._candidates.cheapest(self._worst * (frame.nodes // worst.nodes))
+        # The largest shape gets the tiles of a full batch, and narrow ones for any other tokens.
         narrowest, *wider = full.tiers
         spare = frame.tiling[0].tiles - sum(tier.tiles for tier in full.tiers)
         narrowest = narrowest._replace(tiles=narrowest.tiles + max(0, spare))
         self.largest = frame._replace(tiers=(narrowest, *wider))
         self._use([self.largest])
 
-    def fit(self, sample: Iterable[Sequence[Joined]], count: int) -> None:
+    def fit(self, sample: Iterable[Sequence[EpisodeGroup]], count: int) -> None:
         """Chooses at most `count` shapes. Each item is micro-batches that must share one."""
-        needs = [np.max([self._all.needs(one) for one in alike], 0) for alike in sample]
-        self._use(self._all.choose(np.array(needs), self._worst, count))
+        needs = [np.max([self._candidates.needs(one) for one in alike], 0) for alike in sample]
+        self._use(self._candidates.choose(np.array(needs), self._worst, count))
 
     def __call__(self, episodes: Sequence[Episode]) -> Update:
         laid = self._lay_out(episodes)
-        whole = Joined(laid)
+        whole = EpisodeGroup(laid)
         # Two micro-batches cost at least twice the cheapest shape, so this often spares a search.
         cut = _held(whole, compress(self.shapes, self._prices <= 2 * self._prices[0])) or [
             one for part in self._grouped(whole) for one in self._batches(part)
@@ -116,25 +121,27 @@ class Batcher:
     def alike(self, episodes: Sequence[Episode]) -> Update:
         """A batch for each episode, all of one shape."""
         laid = lay_out(episodes, self._settings.method, self._layout, 1)
-        parts = [Joined([one]) for one in laid]
+        parts = [EpisodeGroup([one]) for one in laid]
         tried = (([part.batch(shape) for part in parts], shape) for shape in self.shapes)
         batches, shape = next(pair for pair in tried if None not in pair[0])
         return Update(laid, batches, len(laid), Work.of(laid), [shape] * len(laid))
 
-    def parts(self, episodes: Sequence[Episode]) -> list[Joined]:
+    def parts(self, episodes: Sequence[Episode]) -> list[EpisodeGroup]:
         """An update in as few like parts as there is room for, to `fit` to."""
         laid = self._lay_out(episodes)
         count = self._least_parts(laid)
         while True:
             parts = _dealt(laid, count)
-            needs = np.array([self._all.needs(part) for part in parts])
-            if count >= len(laid) or self._all.is_possible(needs).all():
+            needs = np.array([self._candidates.needs(part) for part in parts])
+            if count >= len(laid) or self._candidates.is_possible(needs).all():
                 return parts
             count += 1 + count // 8
 
     def _use(self, shapes: list[Shape]) -> None:
-        self.shapes, price = shapes, self._all.price
-        self._prices = np.array([price(Work.executed(x)) + self._all.overhead for x in shapes])
+        self.shapes, price = shapes, self._candidates.price
+        self._prices = np.array(
+            [price(Work.executed(x)) + self._candidates.overhead for x in shapes]
+        )
         # A block on the edge between two episodes may count for a tile too many.
         self._rooms = [
             np.r_[x.places * _FULL, x.rows, x.rows, x.nodes, at_least(x.tiers) + 2] for x in shapes
@@ -147,7 +154,7 @@ class Batcher:
         tokens, nodes = sum(one.tokens for one in laid), sum(one.nodes for one in laid)
         return math.ceil(max(tokens / self.largest.places / _FULL, nodes / self.largest.nodes))
 
-    def _grouped(self, whole: Joined) -> list[Joined]:
+    def _grouped(self, whole: EpisodeGroup) -> list[EpisodeGroup]:
         """The cheapest of many ways to group the episodes, by an estimate of what fits."""
         laid = whole.episodes
         members = _groupings(len(laid), self._least_parts(laid))
@@ -159,9 +166,9 @@ class Batcher:
         unheld = (2 + 2 * fills[..., None]) * self._prices.max()
         paid = np.where(fits, self._prices, unheld).min(-1) * members.any(-1)
         groups = [list(compress(laid, group)) for group in members[paid.sum(1).argmin()]]
-        return [whole if len(one) == len(laid) else Joined(one) for one in groups if one]
+        return [whole if len(one) == len(laid) else EpisodeGroup(one) for one in groups if one]
 
-    def _batches(self, part: Joined) -> list[tuple[Batch, Shape]]:
+    def _batches(self, part: EpisodeGroup) -> list[tuple[Batch, Shape]]:
         """In the cheapest shape that holds it. If none does, it is halved."""
         if found := _held(part, self.shapes):
             return found
@@ -169,7 +176,7 @@ class Batcher:
         return [one for half in _dealt(part.episodes, 2) for one in self._batches(half)]
 
 
-def _held(part: Joined, shapes: Iterable[Shape]) -> list[tuple[Batch, Shape]]:
+def _held(part: EpisodeGroup, shapes: Iterable[Shape]) -> list[tuple[Batch, Shape]]:
     """In the first shape that holds it, or in none."""
     return next(([(batch, shape)] for shape in shapes if (batch := part.batch(shape))), [])
 
@@ -183,7 +190,7 @@ def _groupings(episodes: int, least: int) -> Float[np.ndarray, "trials groups ep
     return ((group % (least + trials % 2))[:, None] == np.arange(least + 1)[:, None]).astype(float)
 
 
-def _dealt(episodes: Sequence[LaidOut], count: int) -> list[Joined]:
+def _dealt(episodes: Sequence[LaidOut], count: int) -> list[EpisodeGroup]:
     """Each episode, largest first, goes to the part that has least so far."""
 
     def size(one: LaidOut) -> int:
@@ -195,4 +202,4 @@ def _dealt(episodes: Sequence[LaidOut], count: int) -> list[Joined]:
         lightest = loads.index(min(loads))
         parts[lightest].append(episode)
         loads[lightest] += size(episode)
-    return [Joined(part) for part in parts if part]
+    return [EpisodeGroup(part) for part in parts if part]

@@ -106,7 +106,9 @@ class Batching(Checked):
 
     tokens_per_device: Count | None = None
     shapes: Annotated[int, within(1, 64)] | None = None  # the most that are compiled
-    row_sizes: Annotated[int, within(1, 32)] = 32  # the product of these two limits that default
+    row_sizes: Annotated[int, within(1, 32)] = (
+        32  # without `shapes`, at most row_sizes * node_sizes
+    )
     node_sizes: Annotated[int, within(1, 32)] = 4
     remat: bool | None = None
 

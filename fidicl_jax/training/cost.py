@@ -40,12 +40,14 @@ class Work(NamedTuple):
     def needed(cls, episode: LaidOut) -> "Work":
         """With no padding, and no logit that a mask hides from another example."""
         shots, *own = episode.group_sizes
-        nodes = list(map(len, episode.labels))
+        nodes = list(map(len, episode.answers))
         return cls(
             episode.tokens,
             sum([size * size for size in episode.sizes]),
             episode.tokens,
-            sum([n * (shots + own[q]) for q, n in zip(episode.readers, nodes, strict=True)]),
+            sum(
+                [n * (shots + own[q]) for q, n in zip(episode.query_of_answer, nodes, strict=True)]
+            ),
             episode.nodes,
             sum([n * n for n in nodes]),
         )
@@ -58,7 +60,7 @@ class Work(NamedTuple):
             BLOCK * sum(tier.tiles for tier in shape.tiling),
             BLOCK * sum(tier.tiles * tier.width for tier in shape.tiling),
             shape.nodes,
-            shape.nodes * sum(shape.window),
+            shape.nodes * sum(shape.attention_window),
         )
 
     def flops(self, config: T5Config, *, frozen_encoder: bool = False) -> Any:

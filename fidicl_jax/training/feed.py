@@ -29,9 +29,9 @@ _AHEAD = 4  # updates
 _WORTH_A_PROCESS = 100  # updates; starting one takes seconds
 
 
-def draw(sampler: Sampler, count: int, step: int) -> list[Episode]:
-    """Returns the `count` episodes of a step."""
-    return [sampler.episode(step, slot) for slot in range(count)]
+def draw(sampler: Sampler, count: int, steps_done: int) -> list[Episode]:
+    """Returns the `count` episodes of the step that follows `steps_done` others."""
+    return [sampler.episode(steps_done, slot) for slot in range(count)]
 
 
 def updates(trainer: "Trainer", sampler: Sampler, start: int) -> Generator[Update, None, None]:
@@ -39,7 +39,7 @@ def updates(trainer: "Trainer", sampler: Sampler, start: int) -> Generator[Updat
     episodes, steps = trainer.run.episodes, range(start, trainer.run.training.steps)
 
     def build(step: int) -> Update:
-        return trainer.update(draw(sampler, episodes.count, step))
+        return trainer.pack(draw(sampler, episodes.count, step))
 
     # The other process knows neither a recipe nor a user's method or sampler.
     plain = type(sampler) is Sampler and not (trainer.recipe.name or identity_of(episodes.method))

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import own_params
+from fidicl_jax.fusion.scorer import own_params
 from fidicl_jax.io import hosts, progress
 from fidicl_jax.io.identity import key_of
 from fidicl_jax.model import runtime
@@ -23,7 +23,7 @@ from fidicl_jax.training.checkpoints import quiet_orbax
 from fidicl_jax.training.job import FINGERPRINT, PRETRAINED, TrainingJob
 from fidicl_jax.training.params import Params, as_checkpoint, params_of
 from fidicl_jax.training.step import State
-from fidicl_jax.training.steps import FinishedStep, StepMetrics, take_steps
+from fidicl_jax.training.stepping import FinishedStep, StepMetrics, take_steps
 from fidicl_jax.training.stopping import StopRequest
 from fidicl_jax.training.summary import EXPORT
 from fidicl_jax.training.trainer import Trainer
@@ -70,20 +70,20 @@ def train(job: TrainingJob, workdir: Path, on_step: OnStep | None = None) -> Non
 def _start(job: TrainingJob, folder: WorkFolder) -> tuple[Trainer, State]:
     """Builds and compiles the step, and returns it with the first or the restored state."""
     config, start, method = job.config, folder.start, job.config.episodes.method
-    shape, pretrained = job.origin.shape, None
+    t5_config, pretrained = job.origin.shape, None
     if start:
-        shape = T5Config(**folder.checkpoints.record(start)["model"])
+        t5_config = T5Config(**folder.checkpoints.record(start)["model"])
     else:
         if config.model.pretrained:
             pretrained = load_checkpoint(config.model.pretrained, mesh=job.mesh, cached=True)
-            shape = pretrained.model.config
+            t5_config = pretrained.model.config
             folder.inputs[FINGERPRINT + PRETRAINED] = pretrained.fingerprint
         # Again, as each host's cache may hold another commit of a model.
         job.check_hosts_agree(folder.inputs)
 
     trainer = Trainer(
         config,
-        shape,
+        t5_config,
         Layout.named(job.origin.layout, job.origin.tokenizer),
         job.mesh,
         runtime.resolve_dtype(config.training.dtype, training=True),
@@ -158,11 +158,11 @@ def _checkpoint(
     job: TrainingJob, trainer: Trainer, params: Params, step: int, workdir: Path
 ) -> Checkpoint:
     """Returns the parameters as a model that can be scored or exported."""
-    shape, method = trainer.skeleton.config, job.config.episodes.method
-    params, system = job.recipe.to_export(shape, params, job.recipe.system(trainer), step)
+    t5_config, method = trainer.skeleton.config, job.config.episodes.method
+    params, system = job.recipe.to_export(t5_config, params, job.recipe.system(trainer), step)
     fusion = None if method.shots == "ignored" else method.name
     record = Record(fusion=fusion, layout=job.origin.layout, system=system)
-    checkpoint = as_checkpoint(str(workdir), shape, params, job.origin.tokenizer, record)
+    checkpoint = as_checkpoint(str(workdir), t5_config, params, job.origin.tokenizer, record)
     return replace(checkpoint, attention=job.attention)
 
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from fidicl_jax.fusion.batch import Batch
 from fidicl_jax.fusion.loss import batch_loss
 from fidicl_jax.model.t5 import Remat
-from fidicl_jax.training.params import Params, Skeleton, own_of
+from fidicl_jax.training.params import Params, Skeleton, method_params_of
 
 Metrics = dict[str, Array]
 # (trainable, frozen, micro-batch, key, step) -> (gradients, metrics). Both results are summed over
@@ -26,7 +26,7 @@ def from_loss(loss: Loss) -> Objective:
     def objective(
         trainable: Params, frozen: Params, batch: Any, key: Array, step: Array
     ) -> tuple[Params, Metrics]:
-        value, grads = jax.value_and_grad(lambda own: loss(frozen | own, batch, key, step))(
+        value, grads = jax.value_and_grad(lambda trained: loss(frozen | trained, batch, key, step))(
             trainable
         )
         return grads, {"loss": value}
@@ -49,7 +49,14 @@ def cross_entropy(
 
     def loss(params: Params, batch: Batch, key: Array, _: Array) -> Array:
         model = skeleton.model(skeleton.cast(params, dtype))
-        lift = partial(skeleton.method.shot_bias_fn, own_of(params))
-        return batch_loss(model, batch, key, remat=remat(batch.rows.ids.size), lift=lift, **options)
+        shot_bias_fn = partial(skeleton.method.shot_bias_fn, method_params_of(params))
+        return batch_loss(
+            model,
+            batch,
+            key,
+            remat=remat(batch.rows.ids.size),
+            shot_bias_fn=shot_bias_fn,
+            **options,
+        )
 
     return loss

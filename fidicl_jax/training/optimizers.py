@@ -28,8 +28,9 @@ def learning_rate(settings: Optimizer, steps: int, step: int) -> float:
 def make_optimizer(
     settings: Optimizer, axes: Axes, factors: Mapping[str, float] = {}
 ) -> optax.GradientTransformation:
-    """Returns an optimiser with a rate of 1, so that the rate can be an argument of the step.
+    """Returns an optimiser that gives directions, with no learning rate and no minus sign.
 
+    `Step` subtracts the rate times the direction, so that the rate can be its argument.
     `factors` multiply the rates of some parameters.
     """
     if settings.name == "adamw":
@@ -45,6 +46,7 @@ def make_optimizer(
     return optax.chain(
         optax.clip_by_global_norm(clip) if clip else optax.identity(),
         scale,
+        # The position tables, whose axis is "buckets", and a router's biases do not decay.
         optax.add_decayed_weights(
             settings.weight_decay,
             mask=lambda params: {

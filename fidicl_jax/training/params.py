@@ -22,7 +22,7 @@ from fidicl_jax.model.t5 import T5, stays_float32
 from fidicl_jax.model.tokenizer import Tokenizer
 
 Params = dict[str, Array]
-OWN = "method/"
+METHOD_PREFIX = "method/"
 
 
 def _named(model: T5) -> dict[str, nnx.Param]:
@@ -35,14 +35,18 @@ def params_of(model: T5) -> Params:
     return {name: param.get_value() for name, param in _named(model).items()}
 
 
-def as_own(params: Mapping[str, Any]) -> dict[str, Any]:
+def with_method_prefix(params: Mapping[str, Any]) -> dict[str, Any]:
     """Prefixes a method's or a system's parameters with `method/`, to join the model's."""
-    return {OWN + name: value for name, value in params.items()}
+    return {METHOD_PREFIX + name: value for name, value in params.items()}
 
 
-def own_of(params: Params) -> Params:
+def method_params_of(params: Params) -> Params:
     """Returns the parameters under `method/`, without that prefix."""
-    return {name.removeprefix(OWN): x for name, x in params.items() if name.startswith(OWN)}
+    return {
+        name.removeprefix(METHOD_PREFIX): x
+        for name, x in params.items()
+        if name.startswith(METHOD_PREFIX)
+    }
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Skeleton:
             name: jax.ShapeDtypeStruct(s, jnp.float32)
             for name, s in self.extra_param_shapes.items()
         }
-        return params_of(self.abstract) | as_own(jax.eval_shape(lambda: own) | more)
+        return params_of(self.abstract) | with_method_prefix(jax.eval_shape(lambda: own) | more)
 
     @cached_property
     def axes(self) -> dict[str, tuple[str, ...]]:
@@ -106,5 +110,5 @@ def as_checkpoint(
     name: str, config: T5Config, params: Params, tokenizer: Tokenizer, record: Record
 ) -> Checkpoint:
     """Returns trained parameters as a checkpoint that can be scored or exported."""
-    own = {key: sharding.download(value) for key, value in own_of(params).items()}
+    own = {key: sharding.download(value) for key, value in method_params_of(params).items()}
     return Checkpoint(name, Skeleton(config).model(params), tokenizer, record, "", own)

@@ -85,7 +85,7 @@ def figures(trainer: Trainer, accelerator: Accelerator, *, fused: bool) -> dict[
     episodes, shape, chip = trainer.run.episodes, trainer.batcher.largest, accelerator.chip
     typical, example = typical_run(trainer), p3_lengths.example(LONGEST, LONGEST)
     episode = Episode("", [example] * episodes.shots, [example] * episodes.queries)
-    longest = trainer.update([episode] * episodes.count)
+    longest = trainer.pack([episode] * episodes.count)
     seconds = roofline.update_seconds(trainer, chip, typical.updates, fused=fused)
     return {
         "accelerator": accelerator.name,
@@ -171,7 +171,7 @@ def typical_run(trainer: Trainer) -> Typical:
     each = trainer.run.episodes
     draw = partial(p3_lengths.draw, count=each.count, shots=each.shots, queries=each.queries)
     programs, needed, updates = len(trainer.choose_shapes(draw)) + 1, 0, []
-    for update in map(trainer.update, map(draw, _COUNTED)):
+    for update in map(trainer.pack, map(draw, _COUNTED)):
         needed += trainer.needed_flops(update)
         updates.append(list(update.shapes))
     executed = trainer.flops(Work.total(Work.executed(s) for shapes in updates for s in shapes))

@@ -56,7 +56,7 @@ class Recipe:
         batcher.fit(([part] for part in parts), setup.max_shapes)
         return [build_batch([], shape) for shape in batcher.shapes]
 
-    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+    def pack(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         """Packs one step's episodes into micro-batches."""
         return setup.batcher(episodes)
 

@@ -15,7 +15,7 @@ from fidicl_jax.training import objectives
 from fidicl_jax.training.batching import Batcher
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.cost import Room
-from fidicl_jax.training.params import Params, Skeleton, as_own
+from fidicl_jax.training.params import Params, Skeleton, with_method_prefix
 
 # A micro-batch of this many tokens a device keeps it busy, so more is not worth recomputing for.
 _AMPLE_TOKENS = 4096
@@ -32,12 +32,14 @@ class StepSetup:
         layout: Layout,
         mesh: Mesh,
         dtype: jnp.dtype,
-        room: tuple[int, int, int],
         *,
+        device_bytes: int,
+        state_bytes: int,
+        activation_copies: int,
         cpu: bool,
         attention: str | None,
     ) -> None:
-        """`room` is a device's bytes, the state's share of them, and the copies of activations."""
+        """Micro-batches fill what the state leaves of a device, with that many activations each."""
         self.run, self.skeleton, self.mesh, self.dtype = run, skeleton, mesh, dtype
         self.kernel = kernels.chosen(sharding.platform(mesh), dtype, attention)
         if self.kernel and run.model.dropout_rate and run.model.encoder_attention_dropout:
@@ -57,7 +59,9 @@ class StepSetup:
             return Batcher(skeleton.config, run.episodes, limited, shards, tokens, tile)
 
         least = batcher(_AMPLE_TOKENS).largest
-        self._room = Room(skeleton.config, mesh, *room, least.length)
+        self._room = Room(
+            skeleton.config, mesh, device_bytes, state_bytes, activation_copies, least.length
+        )
         if (tokens := run.batching.tokens_per_device) is None:
             tokens = self._room.tokens(self.remat_for(least.places))
             if cpu:  # where more only falls out of the caches
@@ -89,4 +93,6 @@ class StepSetup:
     def replicated(self, params: Mapping[str, np.ndarray]) -> Params:
         """Puts a method's or a system's parameters on every device, under their training names."""
         everywhere = sharding.along(self.mesh)
-        return as_own({name: sharding.upload(value, everywhere) for name, value in params.items()})
+        return with_method_prefix(
+            {name: sharding.upload(value, everywhere) for name, value in params.items()}
+        )

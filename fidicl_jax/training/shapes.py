@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
-from fidicl_jax.fusion.batch import Joined, LaidOut, Shape
+from fidicl_jax.fusion.batch import EpisodeGroup, LaidOut, Shape
 from fidicl_jax.fusion.packing import place
 from fidicl_jax.fusion.tiles import BLOCK, Tier
 from fidicl_jax.model.config import T5Config
@@ -42,7 +42,7 @@ class Shapes:
     lengths: Sequence[int]
     node_step: int
 
-    def needs(self, joined: Joined) -> Needs:
+    def needs(self, joined: EpisodeGroup) -> Needs:
         longest = max(joined.sizes)
         rows = [place(joined.sizes, n)[1] if n >= longest else _NEVER for n in self.lengths]
         tiles = [joined.reading.by_block(widths).sum(1) for widths in _LADDERS]
@@ -55,7 +55,7 @@ class Shapes:
         shots = sum(map(len, worst.groups[0]))
         with_shots, others = -(-shots // BLOCK), -(-(worst.tokens - shots) // BLOCK)
         # A query's nodes read each block that it touches, and only one query spans an edge.
-        readers = worst.nodes + others * max(map(len, worst.labels))
+        readers = worst.nodes + others * max(map(len, worst.answers))
         widest, narrower = _LADDERS[:, -1:], np.pad(_LADDERS[:, :-1], [(0, 0), (1, 0)])
         of_shots = with_shots * -((narrower - worst.nodes) // widest)
         of_queries = np.minimum(others + readers // widest, readers // (narrower + 1))

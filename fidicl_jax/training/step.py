@@ -1,4 +1,4 @@
-"""One update, compiled for a mesh. It does no I/O."""
+"""One optimiser step, compiled for a mesh. It does no I/O."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +23,8 @@ from fidicl_jax.training.params import Params
 
 
 class State(NamedTuple):
+    """The parameters and the optimiser's state."""
+
     trainable: Params
     frozen: Params
     opt_state: optax.OptState
@@ -61,9 +63,9 @@ def abstract_state(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Bundle:
-    """A micro-batch as one array. Its dozen would each be a transfer to every device."""
+    """A micro-batch's arrays joined into one int32 array, so that it takes one transfer."""
 
-    words: Int[AnyArray, "shards words"]
+    data: Int[AnyArray, "shards data"]
     structure: Any = field(metadata={"static": True})
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata={"static": True})
 
@@ -71,12 +73,12 @@ class Bundle:
     def of(cls, batch: Any, shards: int) -> "Bundle":
         """Its arrays have 32-bit types, and a first axis that splits over the `shards`."""
         leaves, structure = jax.tree.flatten(batch)
-        words = np.concatenate([x.reshape(shards, -1).view(np.int32) for x in leaves], 1)
-        return cls(words, structure, tuple((x.shape, x.dtype) for x in leaves))
+        data = np.concatenate([x.reshape(shards, -1).view(np.int32) for x in leaves], 1)
+        return cls(data, structure, tuple((x.shape, x.dtype) for x in leaves))
 
     def opened(self) -> Any:
-        ends = np.cumsum([math.prod(shape) // len(self.words) for shape, _ in self.leaves])
-        parts = zip(jnp.split(self.words, ends[:-1], 1), self.leaves, strict=True)
+        ends = np.cumsum([math.prod(shape) // len(self.data) for shape, _ in self.leaves])
+        parts = zip(jnp.split(self.data, ends[:-1], 1), self.leaves, strict=True)
         return self.structure.unflatten(
             sharding.constrain(part.view(dtype).reshape(shape), "batch")
             for part, (shape, dtype) in parts
@@ -84,7 +86,10 @@ class Bundle:
 
 
 class Step:
-    """Accumulating compiles once for each shape of micro-batch, and applying the sum once."""
+    """One optimiser step: it sums the micro-batches' gradients, then applies the sum.
+
+    The first part is compiled once for each shape of micro-batch, and the second once.
+    """
 
     def __init__(
         self,
@@ -145,11 +150,11 @@ class Step:
     def __call__(
         self, state: State, batches: Iterable[Any], seed: int, step: int, rate: float
     ) -> tuple[State, Metrics]:
-        """Only starts the work. `batches` are on the host, and whole on every host."""
+        """Returns before the devices finish, and donates `state`. Each host has all `batches`."""
         grads, self._grads = self._grads or self._zeros(), None
         parts = []
         for bundle in map(self._bundle, batches):
-            sharded = jax.tree.map(lambda words: sharding.upload(words, self._by_batch), bundle)
+            sharded = jax.tree.map(lambda data: sharding.upload(data, self._by_batch), bundle)
             accumulate = self._ahead.get(jax.tree.structure(bundle), self._compiled_accumulate)
             grads, metrics = accumulate(
                 grads, state.trainable, state.frozen, sharded, np.int32(seed), np.int32(step)
@@ -198,6 +203,8 @@ class Step:
         self, trainable: Params, opt_state: optax.OptState, grads: Params, rate: Array
     ) -> tuple[Params, optax.OptState, Params, Metrics]:
         directions, opt_state = self._optimizer.update(grads, opt_state, trainable)
-        moved = jax.tree.map(lambda value, way: value - rate * way, trainable, directions)
+        moved = jax.tree.map(
+            lambda value, direction: value - rate * direction, trainable, directions
+        )
         norms = {"grad_norm": optax.tree.norm(grads), "weight_norm": optax.tree.norm(moved)}
         return moved, opt_state, optax.tree.zeros_like(grads), norms

@@ -25,7 +25,7 @@ _SAMPLE = 160  # updates that the shapes are fitted to
 
 
 class Trainer(StepSetup):
-    """`update` packs episodes into micro-batches, and `step` makes one optimiser step on them."""
+    """`pack` puts episodes into micro-batches, and `step` makes one optimiser step on them."""
 
     def __init__(
         self,
@@ -49,8 +49,18 @@ class Trainer(StepSetup):
         optimizer = optimizers.make_optimizer(run.optimizer, skeleton.axes, rate_factors)
         parts = optimizer, trainable, frozen, skeleton.axes, mesh
         self.state_bytes = device_bytes(abstract_state(*parts))
-        room = memory, self.state_bytes, recipe.copies
-        super().__init__(run, skeleton, layout, mesh, dtype, room, cpu=cpu, attention=attention)
+        super().__init__(
+            run,
+            skeleton,
+            layout,
+            mesh,
+            dtype,
+            device_bytes=memory,
+            state_bytes=self.state_bytes,
+            activation_copies=recipe.copies,
+            cpu=cpu,
+            attention=attention,
+        )
         self.step = Step(recipe.objective(self), *parts)
 
     def choose_shapes(self, draw: Callable[[int], Sequence[Episode]]) -> list[Any]:
@@ -61,9 +71,9 @@ class Trainer(StepSetup):
         """
         return self.recipe.shapes(self, map(draw, range(min(self.run.training.steps, _SAMPLE))))
 
-    def update(self, episodes: Sequence[Episode]) -> Update:
+    def pack(self, episodes: Sequence[Episode]) -> Update:
         """Packs one step's episodes into micro-batches."""
-        return self.recipe.update(self, episodes)
+        return self.recipe.pack(self, episodes)
 
     def needed_flops(self, update: Update) -> int:
         """Returns the FLOPs that an update would take with no padding or recomputation."""

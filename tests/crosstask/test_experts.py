@@ -17,7 +17,7 @@ from fidicl_jax.crosstask.experts.trained import TrainedExperts
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.model import sharding
 from fidicl_jax.model.record import Record
-from fidicl_jax.training.params import Skeleton, own_of, params_of
+from fidicl_jax.training.params import Skeleton, method_params_of, params_of
 from tests import stores
 from tests.fusion.cases import assert_close, score
 from tests.training import cases
@@ -56,13 +56,13 @@ def test_identical_experts_are_the_dense_model(checkpoint, store):
                 jax.device_put(checkpoint.model, jax.sharding.NamedSharding(trainer.mesh, jax.P()))
             ),
         )
-        (batch,) = trainer.update(episodes).batches
+        (batch,) = trainer.pack(episodes).batches
         loss = jax.jit(one.objective(trainer))({}, params, batch, jax.random.key(0), 0)[1]
         losses.append(float(loss["loss"]))
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
     params, system = recipe.to_export(trainer.skeleton.config, params, recipe.system(trainer), 0)
-    own = {name: np.asarray(value) for name, value in own_of(params).items()}
+    own = {name: np.asarray(value) for name, value in method_params_of(params).items()}
     trained = TrainedExperts(replace(checkpoint, record=Record(system=system), method_params=own))
     mixed, chosen = (trained.model(np.array([row] * 5)) for row in ([0.2, 0.5, 0.3], [0, 0, 1.0]))
     assert_close(score(replace(checkpoint, model=mixed), "fid"), score(checkpoint, "fid"))

@@ -28,8 +28,8 @@ FILES = {
 RUN_COMMAND = "assert __import__('fidicl_jax.cli.main').cli.main.main({}) == 0"
 # So that no page leans on another's variables. `%reset` would take seconds to collect garbage.
 FORGET_NAMES = "%reset_selective -f ^[^_]"
-# Users' commands meet one CPU device, and a mesh would compile for longer.
-ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
+# A reader has one CPU device and XLA's optimisations, which pay over some hundreds of steps.
+AS_A_READER = {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def folder(tmp_path_factory, data_dir, tiny_folder):
 def execute(folder, data_dir):
     """Gives a function that runs cells in a Jupyter kernel, and fills in their outputs."""
     client = NotebookClient(nbformat.v4.new_notebook(), timeout=900)
-    env = os.environ | ONE_DEVICE | {"FIDICL_DATA_DIR": str(data_dir.resolve())}
+    env = os.environ | AS_A_READER | {"FIDICL_DATA_DIR": str(data_dir.resolve())}
     env["IPYTHONDIR"] = str(folder / ".ipython")
 
     def execute(cells):
@@ -73,7 +73,7 @@ def notebook(execute):
 
 def test_the_notebooks_example_gives_the_commands_numbers(notebook, folder, data_dir, tmp_path):
     script = blocks(ROOT / "docs/start/research.md")[-1][1]
-    env = os.environ | ONE_DEVICE | {"FIDICL_DATA_DIR": str(data_dir.resolve())}
+    env = os.environ | AS_A_READER | {"FIDICL_DATA_DIR": str(data_dir.resolve())}
     for command in commands(script):
         if command[0] in ("train", "evaluate"):
             program = [sys.executable, "-m", "fidicl_jax", *command]

@@ -8,8 +8,8 @@ import numpy as np
 from fidicl_jax.data.examples import Example
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import METHODS, Scoring
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model.sharding import make_mesh
 
 SHOTS = [

@@ -68,7 +68,7 @@ def test_the_loss_and_its_gradients_are_those_of_training(checkpoint):
     arrays = (
         padded([episode.groups[0] for episode in laid], 3, 28),
         padded([[query for (query,) in episode.groups[1:]] for episode in laid], 2, 14),
-        padded([episode.labels for episode in laid], 2, 6),
+        padded([episode.answers for episode in laid], 2, 6),
     )
     ours = jax.jit(jax.value_and_grad(fi.fid_loss))(checkpoint.model, *arrays)
     batch = build_batch(laid, Shape(rows=4, length=64, nodes=16))

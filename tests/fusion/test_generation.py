@@ -9,8 +9,8 @@ from fidicl_jax.cli.main import main
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.generation import generate
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import METHODS, Method, Scoring
+from fidicl_jax.fusion.scorer import Fusion
 from tests.fusion.cases import SHOTS, engine_for, examples
 from tests.fusion.test_parity import both
 

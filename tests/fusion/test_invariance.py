@@ -102,10 +102,10 @@ def test_shot_bias_can_hide_a_shot(checkpoint):
         arrangement = Arrangement(METHODS["fid"], layout, supports)
         (memory,), (one,) = engine.cache(arrangement, {}), arrangement.passes(query, [(7, 8)])
         encoded = engine.encode([one.segments])
-        own = core.gather(encoded.states, encoded.tokens[0][None])
-        nodes = jax.tree.map(lambda x: x[None], build_tries(one.labels, 8)[0].nodes)
+        own = core.gather(encoded.states, encoded.indices[0][None])
+        nodes = jax.tree.map(lambda x: x[None], build_tries(one.answers, 8)[0].nodes)
         return core.decode(
-            engine.running, memory, own, np.ones(own.shape[:2], bool), nodes, shot_bias
+            engine.inference_model, memory, own, np.ones(own.shape[:2], bool), nodes, shot_bias
         )
 
     masked = hidden(SHOTS, np.array([[0, -1e9, 0]], np.float32))

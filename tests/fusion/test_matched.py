@@ -16,9 +16,9 @@ from fidicl_jax.cli.main import main
 from fidicl_jax.fusion import matched
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.loss import batch_log_probs
 from fidicl_jax.fusion.methods import METHODS, Method
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model import sharding
 from tests import stores
 from tests.fusion.cases import QUERIES, SHOTS, assert_close, score
@@ -71,8 +71,8 @@ def test_training_agrees_with_the_cache_on_any_mesh(checkpoint):
         for mesh in (None, sharding.make_mesh(fsdp=2))
     )
     (batch,) = single.batcher(episodes).batches
-    lift = jax.tree_util.Partial(method.shot_bias_fn, params)
-    log_probs = jax.jit(batch_log_probs)(checkpoint.model, batch, lift=lift)
+    shot_bias_fn = jax.tree_util.Partial(method.shot_bias_fn, params)
+    log_probs = jax.jit(batch_log_probs)(checkpoint.model, batch, shot_bias_fn=shot_bias_fn)
     layout = settings.limited(Layout.named("paper", checkpoint.tokenizer))
     fusion = Fusion(Engine(checkpoint.model, single.mesh), method, layout)
     cached = [

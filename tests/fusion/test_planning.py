@@ -78,7 +78,7 @@ def test_training_limits_are_the_papers(checkpoint):
     (one,) = arrangement.passes(long, [long.target])
     assert arrangement.cached[0][0].tolist() == [*IN, *range(10, 262), *OUT, *range(500, 560)]
     assert one.segments[0].tolist() == [*MARK, *range(10, 265)]
-    assert one.labels == (tuple(range(500, 564)),)
+    assert one.answers == (tuple(range(500, 564)),)
 
 
 def test_a_shot_can_lack_its_input_or_its_target(checkpoint):

@@ -16,10 +16,10 @@ from fidicl_jax.evaluation.validation import StoreValidator
 from fidicl_jax.fusion import core, steady
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.fusion.packing import Packer
 from fidicl_jax.fusion.planner import FewShapesPlanner
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model import attention
 from fidicl_jax.model.sharding import make_mesh
 from fidicl_jax.model.t5 import T5

@@ -80,7 +80,7 @@ def test_with_fused_gin_a_run_with_dropout_trains_through_a_kernel(cudnn_calls, 
     with pytest.warns(FidiclWarning, match="hardware/fused.gin"):
         assert trainer("cudnn").kernel is None
     plain, fused = (trainer(name, "hardware/fused.gin") for name in ("plain", "cudnn"))
-    (batch,) = plain.update(p3_lengths.draw(0, count=1, shots=2, queries=2)).batches
+    (batch,) = plain.pack(p3_lengths.draw(0, count=1, shots=2, queries=2)).batches
     params, keys = plain.random_params(), jax.random.split(jax.random.key(0))
 
     def losses(trainer):

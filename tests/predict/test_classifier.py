@@ -199,7 +199,7 @@ def test_the_decoder_scores_a_shortlist(tiny_folder, monkeypatch):
     names, decode = [], Engine.decode
 
     def counting(engine, passes, *rest):
-        names.extend(len(one.labels) - one.num_probes for one in passes)
+        names.extend(len(one.answers) - one.num_probes for one in passes)
         return decode(engine, passes, *rest)
 
     monkeypatch.setattr(Engine, "decode", counting)
@@ -258,7 +258,7 @@ def test_a_description_stands_in_for_the_name(tiny_folder):
 
 def test_a_long_text_can_keep_its_tail(tiny_folder):
     classifier = fitted(tiny_folder, max_tokens=6, keep_tail=True)
-    with pytest.warns(FidiclWarning, match="1 of 2 queries were cut to 6"):
+    with pytest.warns(FidiclWarning, match="1 of 2 queries were cut to at most 6"):
         long, short = classifier.predict_proba(
             ["one two three and so on four five six", "one two three four five six"]
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-# Besides `fidicl_jax.__all__`. The last three stand in the examples of docs/checkpoints.md.
+# Besides `fidicl_jax.__all__`. The last three stand in the examples of its checkpoints page.
 _DOCUMENTED = (
     "fidicl_jax.tasks.add_task",
     "fidicl_jax.cli.main.main",

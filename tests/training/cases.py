@@ -10,7 +10,7 @@ from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.model import sharding
 from fidicl_jax.training.config import Batching, Episodes, Model, Optimizer, RunConfig
-from fidicl_jax.training.params import as_own, params_of
+from fidicl_jax.training.params import params_of, with_method_prefix
 from fidicl_jax.training.trainer import Trainer
 
 SHOTS = {"zero-shot": 0, "ensemble": 1, "fid-ensemble": 1}
@@ -62,4 +62,4 @@ def start(trainer, model):
     }
     own = trainer.skeleton.method.initial(model.config.d_model)
     everywhere = sharding.along(trainer.mesh)
-    return trainer.step.start(params | as_own(jax.device_put(own, everywhere)))
+    return trainer.step.start(params | with_method_prefix(jax.device_put(own, everywhere)))

@@ -31,7 +31,7 @@ def test_another_process_prepares_the_same_updates_and_may_die(checkpoint, tmp_p
             found += islice(updates, 50)
     assert found[-1].episodes
     for step, update in enumerate(found, 7):
-        expected = trainer.update(feed.draw(sampler, settings.count, step))
+        expected = trainer.pack(feed.draw(sampler, settings.count, step))
         assert update[2:] == expected[2:]
         jax.tree.map(np.testing.assert_array_equal, update.batches, expected.batches)
     assert set(psutil.Process().children()) == before

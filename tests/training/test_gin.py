@@ -42,7 +42,7 @@ def test_it_parses_and_its_step_traces(checkpoint, name):
     if name.startswith("methods/") and config.binds(CrossFit):
         config = config.override({"Partition.name": "random"})
     run, hardware, shape = config.run_config(), config.hardware, config.model.shape
-    if config.system():  # their steps need data; tests/crosstask runs them
+    if config.crosstask_sections():  # their steps need data; tests/crosstask runs them
         assert config.training_tasks()
         return
     mesh = AbstractMesh(

@@ -90,7 +90,7 @@ def test_nothing_compiles_once_the_shapes_are_ready(checkpoint, caplog):
         assert len(list(trainer.step.compile(blanks))) == 3
         assert "Compiling" in caplog.text
         caplog.clear()
-        for step, update in enumerate(map(trainer.update, updates)):
+        for step, update in enumerate(map(trainer.pack, updates)):
             state, metrics = trainer.step(state, update.batches, 0, step, 1e-5)
     assert len(update.batches) == 2 and np.isfinite(metrics["loss"])
     assert "Compiling" not in caplog.text
@@ -114,7 +114,7 @@ def test_executed_flops_are_those_of_the_program(checkpoint):
     settings = cases.settings(shots=8, queries=8)
     trainer = cases.trainer_for(checkpoint.tokenizer, config, settings, sharding.make_mesh())
     trainer.choose_shapes(lambda step: cases.episodes(settings, step))
-    update = trainer.update(cases.episodes(settings))
+    update = trainer.pack(cases.episodes(settings))
     forward = jax.make_jaxpr(batch_loss)(trainer.skeleton.abstract, update.batches[0])
     executed = trainer.flops(Work.executed(update.shapes[0]))
     assert 3 * products(forward.jaxpr) == pytest.approx(executed, rel=0.005)

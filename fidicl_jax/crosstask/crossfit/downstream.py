@@ -17,7 +17,7 @@ from fidicl_jax.data.few_shot import SEEDS, samples
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
-from fidicl_jax.fusion.learner import Fusion
+from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.io.checked import Checked, Count
 from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.tuning import FineTune

@@ -11,8 +11,8 @@ from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.generation import generate
 from fidicl_jax.fusion.layout import Layout
-from fidicl_jax.fusion.learner import Fusion, FusionScorer
 from fidicl_jax.fusion.methods import ZERO_SHOT
+from fidicl_jax.fusion.scorer import Fusion, FusionScorer
 from fidicl_jax.io.identity import data_hash, key_of
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.t5 import T5

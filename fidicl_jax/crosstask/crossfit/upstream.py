@@ -51,7 +51,7 @@ class CrossFit(Checked):
 def summed(update: Update) -> Update:
     """Reweights an update so that its loss is a sum over the tokens, as CrossFit's is."""
     batches = [b._replace(weights=(b.weights > 0).astype(np.float32)) for b in update.batches]
-    return update._replace(batches=batches, weight=sum(e.nodes for e in update.episodes))
+    return update._replace(batches=batches, loss_divisor=sum(e.nodes for e in update.episodes))
 
 
 class Upstream(Recipe):
@@ -80,7 +80,7 @@ class Upstream(Recipe):
         batcher.fit(alike, setup.max_shapes)
         return [(build_batch([], shape),) * len(episodes[0]) for shape in batcher.shapes]
 
-    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+    def pack(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         if self.crossfit.method == MULTI_TASK:
             return summed(setup.batcher(episodes))
         parts = [summed(setup.batcher.alike(_steps(episode))) for episode in episodes]

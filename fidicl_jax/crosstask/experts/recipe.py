@@ -29,7 +29,13 @@ from fidicl_jax.model.method_file import read_params
 from fidicl_jax.model.record import Record
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.objectives import Objective, from_loss
-from fidicl_jax.training.params import OWN, Params, Skeleton, as_own, own_of
+from fidicl_jax.training.params import (
+    METHOD_PREFIX,
+    Params,
+    Skeleton,
+    method_params_of,
+    with_method_prefix,
+)
 from fidicl_jax.training.recipe import Recipe, System
 from fidicl_jax.training.setup import StepSetup
 
@@ -74,7 +80,10 @@ class ExpertTraining(Recipe):
 
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
         rates = {"router": self._experts.router_rate, "vectors": self._experts.vector_rate}
-        return {OWN + n: rates.get(n.partition("/")[0], 0) for n in skeleton.extra_param_shapes}
+        return {
+            METHOD_PREFIX + n: rates.get(n.partition("/")[0], 0)
+            for n in skeleton.extra_param_shapes
+        }
 
     def init_params(self, setup: StepSetup, params: Params) -> Params:
         experts, axes = self._experts, setup.skeleton.axes
@@ -98,7 +107,11 @@ class ExpertTraining(Recipe):
         depth, layers = skeleton.config.encoder_layers, len(routing.layer_names(skeleton.config))
 
         def loss(params: Params, routed: RoutedBatch, key: Array, step: Array) -> Array:
-            batch, router, (key, noise) = routed.batch, own_of(params), jax.random.split(key)
+            batch, router, (key, noise) = (
+                routed.batch,
+                method_params_of(params),
+                jax.random.split(key),
+            )
             if experts.is_learnt:
                 logits = routing.router_logits(router, router["vectors"], experts.count)
             else:
@@ -128,9 +141,9 @@ class ExpertTraining(Recipe):
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         return [RoutedBatch(b, b.token_group, b.targets) for b in super().shapes(setup, sample)]
 
-    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+    def pack(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         update = summed(setup.batcher(episodes))
-        firsts = [episode.first for episode in update.episodes]
+        firsts = [episode.first_number for episode in update.episodes]
         tasks = np.array([self._names.index(episode.task) for episode in episodes], np.int32)
 
         def task_of(groups: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
@@ -160,11 +173,13 @@ class ExpertTraining(Recipe):
         assert system
         axes = Skeleton(config, experts=system["settings"]["count"]).axes
         stacked = {name: x for name, x in params.items() if "expert" in axes.get(name, ())}
-        router = {name: sharding.download(value) for name, value in own_of(params).items()}
+        router = {
+            name: sharding.download(value) for name, value in method_params_of(params).items()
+        }
         system = system | {"step": step}
         shares = TaskRouter(system, router).shares
         system["routes"] = {task: shares(task).round(3).tolist() for task in system["tasks"]}
-        others = as_own({OTHERS + name: x[:, 1:] for name, x in stacked.items()})
+        others = with_method_prefix({OTHERS + name: x[:, 1:] for name, x in stacked.items()})
         return params | {name: x[:, 0] for name, x in stacked.items()} | others, system
 
     def _new(self, setup: StepSetup, params: Params) -> dict[str, np.ndarray]:

@@ -51,7 +51,7 @@ class TaskEmbedder:
     def _text(self, rows: Sequence[Example]) -> Float[np.ndarray, " embed"]:
         encoded = self._engine.encode([[np.append(row.input[:_TOKENS], EOS)] for row in rows])
         states = np.asarray(encoded.states, np.float32)
-        return np.mean([states[tokens].mean(0) for tokens in encoded.tokens], 0)
+        return np.mean([states[tokens].mean(0) for tokens in encoded.indices], 0)
 
     def _fisher(
         self, rows: Sequence[Example], subset: Sequence[Example]

@@ -23,7 +23,7 @@ from fidicl_jax.model.config import T5Config
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.cost import Work
 from fidicl_jax.training.objectives import Objective, from_loss
-from fidicl_jax.training.params import OWN, Params, Skeleton, own_of
+from fidicl_jax.training.params import METHOD_PREFIX, Params, Skeleton, method_params_of
 from fidicl_jax.training.recipe import Recipe, System
 from fidicl_jax.training.setup import StepSetup
 
@@ -56,7 +56,9 @@ class HeadTraining(Recipe):
     def rates(self, skeleton: Skeleton) -> dict[str, float]:
         """Freezes the decoder, which is kept only so that the export is a whole T5."""
         unused = {name: 0.0 for name in skeleton.axes if name.startswith(("decoder", "head"))}
-        return unused | {OWN + name: self._heads.rate for name in skeleton.extra_param_shapes}
+        return unused | {
+            METHOD_PREFIX + name: self._heads.rate for name in skeleton.extra_param_shapes
+        }
 
     def init_params(self, setup: StepSetup, params: Params) -> Params:
         shapes = setup.skeleton.extra_param_shapes
@@ -66,17 +68,19 @@ class HeadTraining(Recipe):
         def loss(params: Params, batch: HeadBatch, key: Array, _: Array) -> Array:
             model = setup.skeleton.model(setup.skeleton.cast(params, setup.dtype))
             options = {"remat": setup.remat_for(batch.rows.ids.size), **setup.encoder_options}
-            return -(log_probs(model, own_of(params), batch, key, **options) * batch.gold).sum()
+            return -(
+                log_probs(model, method_params_of(params), batch, key, **options) * batch.gold
+            ).sum()
 
         return from_loss(loss)
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         """Returns a batch of each shape in the sample. A rare task's shape may compile later."""
-        updates = (self.update(setup, episodes) for episodes in sample if setup.compiles_ahead)
+        updates = (self.pack(setup, episodes) for episodes in sample if setup.compiles_ahead)
         batches = (batch for update in updates for batch in update.batches)
         return [*{tuple(map(np.shape, jax.tree.leaves(b))): b for b in batches}.values()]
 
-    def update(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
+    def pack(self, setup: StepSetup, episodes: Sequence[Episode]) -> Update:
         shards, few = sharding.batch_shards(setup.mesh), setup.compiles_ahead
         build = HeadBatcher(self.table, self._tokenizer, self._heads.length, shards, few)
         laid, batches = [], []

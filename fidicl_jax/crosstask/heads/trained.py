@@ -63,7 +63,9 @@ class TrainedHeads:
         program = compiled(_replicated, "where", sharding.platform(engine.mesh))
         while chunk := list(islice(waiting, _EXAMPLES * engine.planner.devices)):
             batch, _, decisions = build(task, chunk, np.full(len(chunk), embedded))
-            values = np.asarray(program(engine.running, self._params, engine.split(batch), where))
+            values = np.asarray(
+                program(engine.inference_model, self._params, engine.upload(batch), where)
+            )
             found: list[list[Decided]] = [[] for _ in chunk]
             for example, candidates, gold in decisions:
                 found[example].append(Decided(values[candidates], gold))

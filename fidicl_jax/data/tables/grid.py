@@ -44,7 +44,7 @@ def grid_source(
 
     def rows() -> Iterator[Row]:
         for where, cells in records():
-            # Joined files repeat their header. In a single column that could as well be data.
+            # EpisodeGroup files repeat their header. In a single column that could as well be data.
             if (
                 named > 1
                 and word in str(cells[0]).casefold()

@@ -23,9 +23,11 @@ class Evidence(NamedTuple):
     """All that a fit needs from the model, so that more shots can be added without it."""
 
     shot_features: Float[np.ndarray, "shots features"]
-    shot_scores: Float[np.ndarray, "shots scored"]  # of every name, or none if they are many
+    # Each name's score for each shot. It has no columns where many names are shortlisted.
+    shot_scores: Float[np.ndarray, "shots names"]
     name_features: Float[np.ndarray, "classes features"]  # each name, read as if it were a text
-    blank_scores: Float[np.ndarray, " unscored"]  # if they are many: with no text in the prompt
+    # Each name's score for an empty text. It is filled only where names are shortlisted.
+    blank_scores: Float[np.ndarray, " names"]
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,8 @@ def fit_ridge(
     name_scores = evidence.shot_scores - name_score_mean if scored else np.zeros(labels.shape)
     # Holding out a class's only shot leaves nothing to predict it from.
     checked = ~repeated & (multi_label | (labels @ counts > 1))
-    shares = np.log(np.where(counts, counts, max(1, counts.max())) + 1.0)
-    calibrator = _Calibrator(labels, shares - shares.mean(), multi_label)
+    log_counts = np.log(np.where(counts, counts, max(1, counts.max())) + 1.0)
+    calibrator = _Calibrator(labels, log_counts - log_counts.mean(), multi_label)
 
     def attempt(*, use_names: bool) -> tuple[float, Fit]:
         targets = np.vstack([labels, np.eye(classes)[: classes if use_names else 0]])

@@ -1,4 +1,7 @@
-"""The readout as a learner: it reads the shots, fits a ridge regression, and scores queries."""
+"""The readout as a learner: it reads the shots, fits a ridge regression, and scores queries.
+
+A name is a class's label as tokens. It is scored as an answer, and also read as an extra shot.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +14,8 @@ from scipy.special import log_expit, log_softmax
 
 from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.fusion import steady
-from fidicl_jax.fusion.learner import Scores
 from fidicl_jax.fusion.methods import READOUT
+from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.io import progress
 from fidicl_jax.learners.base import Fitted, Learner, LeaveOneOut, Scored, Scorer, State, SupportSet
 from fidicl_jax.learners.readout import stored

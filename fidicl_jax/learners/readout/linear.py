@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion import steady
-from fidicl_jax.fusion.learner import Scores
+from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.learners.base import Fitted, State
 from fidicl_jax.learners.readout.reader import T5Reader
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from fidicl_jax.data.examples import Answer, Example
 from fidicl_jax.fusion.engine import Encoded, Engine, Outcome
 from fidicl_jax.fusion.layout import Arrangement, Layout, Pass
-from fidicl_jax.fusion.learner import Fusion, FusionScorer, Scores
 from fidicl_jax.fusion.methods import ZERO_SHOT, Scoring
+from fidicl_jax.fusion.scorer import Fusion, FusionScorer, Scores
 from fidicl_jax.model.tokenizer import Tokenizer
 
 # The decoder is made to begin an answer in each of these ways. Its state then holds the word that
@@ -73,8 +73,8 @@ class T5Reader:
         return Window(examples, encoded, outcomes, scores)
 
     def _name_scores(self, pass_: Pass, outcome: Outcome) -> Scores:
-        count = len(pass_.labels) - pass_.num_probes
-        lengths = [len(label) for label in pass_.labels[:count]]
+        count = len(pass_.answers) - pass_.num_probes
+        lengths = [len(label) for label in pass_.answers[:count]]
         return self.scoring.combine(outcome.log_probs[None, :count], lengths)
 
     @cached_property

@@ -17,13 +17,13 @@ from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.method_file import METHOD_FILE
 
 Scores = Float[np.ndarray, " choices"]
-Window = tuple[list[Pass], Encoded]
+EncodedPasses = tuple[list[Pass], Encoded]
 
 
 class HeldQueries(list[Example]):
     """Queries whose first windows stay encoded, for use with many support sets."""
 
-    windows: list[Window]
+    windows: list[EncodedPasses]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class FusionScorer:
         results = self._run(queries)
         while group := list(islice(results, len(self.arrangement.prefixes))):
             log_probs = np.stack([out.log_probs for _, outcomes in group for out in outcomes])
-            yield self.fusion.scoring.combine(log_probs, [len(y) for y in group[0][0].labels])
+            yield self.fusion.scoring.combine(log_probs, [len(y) for y in group[0][0].answers])
 
     def _run(self, queries: Iterable[Example]) -> Iterator[tuple[Pass, tuple[Outcome, ...]]]:
         engine = self.fusion.engine

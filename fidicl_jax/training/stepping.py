@@ -91,7 +91,7 @@ class _Meter:
         return {
             "step": step,
             # A sum of several means is shown as their mean, so that all runs read alike.
-            "loss": values.pop("loss") / update.weight,
+            "loss": values.pop("loss") / update.loss_divisor,
             "learning_rate": rate,
             **values,
             "micro_batches": len(update.batches),
