@@ -14,7 +14,7 @@ from fidicl_jax.config.experiment import Experiment, File, as_config
 from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
-from fidicl_jax.io import hosts, lock
+from fidicl_jax.io import hosts, lock, modules
 from fidicl_jax.io.paths import as_path, is_remote
 from fidicl_jax.io.progress import shown
 from fidicl_jax.learners import registry
@@ -111,6 +111,7 @@ def evaluate(
         folder = as_path(name)
         with lock.holding(folder), runtime.compile_cache(folder), shown(progress):
             results = Results(folder, _evaluate(config, loaded, folder))
+        results.is_temporary = not config.evaluation.output
         weakref.finalize(results, stack.pop_all().close)  # a temporary folder goes with them
     return results
 
@@ -163,8 +164,10 @@ def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> li
         record=replace(record, **settings.rules),
         attention=config.hardware.attention or checkpoint.attention,
     )
-    names = [_resolve(name, checkpoint, config) for name in settings.fusions]
-    learners = registry.make_learners(checkpoint, names, tunings=config.tunings())
+    with modules.lock:  # or another thread's modules could replace this config's learners
+        data.find_methods(settings.fusions)
+        names = [_resolve(name, checkpoint, config) for name in settings.fusions]
+        learners = registry.make_learners(checkpoint, names, tunings=config.tunings())
     return evaluate_learners(checkpoint, learners, store, protocol, output)
 
 

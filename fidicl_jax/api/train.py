@@ -1,5 +1,6 @@
 """Trains from an `Experiment`."""
 
+import gc
 from collections.abc import Sequence
 
 from fidicl_jax.api import systems
@@ -58,6 +59,7 @@ def train(
             run_config, origin, sampler, validator, recipe, mesh, config.hardware.attention
         )
         loop.train(job, folder, on_step)
+    gc.collect()  # cycles hold a copy of the weights on the devices, which an evaluation may need
     return TrainingRun(folder)
 
 

@@ -77,6 +77,7 @@ class TrainingRun:
                 f"{self.workdir} has no checkpoint of step {step!r}; the kept steps are {steps}, "
                 "and a higher Training.keep keeps more"
             )
+        step = int(step)
         target = as_path(str(output)) if output else self.workdir / EXPORTS / str(step)
         if target.resolve() == (self.workdir / EXPORT).resolve():
             raise InputError(f"{target} is for the run's best step; name another folder")

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     hosts.join(args.coordinator, args.processes, args.process_id)
     compare(config, output := as_path(args.output), entrants, args.part)
     if hosts.is_first():
-        report.print_gains(output)
+        report.print_summary([output])
         terminal.say(f"Wrote {output}. For charts: fidicl report {output}")
 
 

@@ -26,10 +26,6 @@ def print_summary(folders: Sequence[Path]) -> None:
     _print(Report(folders, width=terminal.width()))
 
 
-def print_gains(folder: Path) -> None:
-    print_summary([folder])
-
-
 def _print(report: Report) -> None:
     for part in report.summary:
         if isinstance(part, str):

@@ -16,6 +16,7 @@ from fidicl_jax.crosstask.heads.recipe import Heads
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.fusion.methods import FINETUNE, T_FEW, ZERO_SHOT
+from fidicl_jax.io import modules
 from fidicl_jax.learners.tuning import FineTune, TFew
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.hardware import Hardware
@@ -90,9 +91,12 @@ class Experiment:
 
     def run_config(self) -> RunConfig:
         """Returns the sections of a training run, once they are checked against each other."""
-        self.data.find_methods([self.episodes.fusion])
         check_dtype(self.training.dtype, training=True)
-        return RunConfig(**{part.name: getattr(self, part.name) for part in fields(RunConfig)})
+        sections = {part.name: getattr(self, part.name) for part in fields(RunConfig)}
+        with modules.lock:
+            self.data.find_methods([self.episodes.fusion])
+            # A copy of the episodes, in which `RunConfig` pins the method that is registered now.
+            return RunConfig(**sections | {"episodes": replace(self.episodes)})
 
     def crosstask_sections(self) -> dict[type, Any]:
         """Returns the sections of the cross-task system that the bindings select, if any."""
@@ -148,6 +152,7 @@ _UNREAD = {
     "evaluate": _ALL - _OF_EVALUATION - {"Data", "Hardware"},
     "predict": _ALL - {"FineTune", "TFew"},
     "study": _ALL - {"Study"},
+    **dict.fromkeys(["bench", "crossfit", "experts", "heads", "plan"], _OF_EVALUATION),
 }
 gin_files.register(*_SECTIONS.values(), T5Config, Task, Run)
 
@@ -182,19 +187,24 @@ def load_for(
     names = tuple(map(str, [files] if isinstance(files, str | os.PathLike) else files))
     if isinstance(bindings, Mapping):
         bindings = [(name, _plain(value)) for name, value in bindings.items()]
-    given = (bindings,) if isinstance(bindings, str) else tuple(bindings)
+    given = (bindings,) if isinstance(bindings, str) else tuple(bindings or ())
     found, failures = gin_files.read(names, given)
-    unread = _UNREAD.get(command or "", _UNREAD["study"] if "Study" in found else ())
+    unread = _UNREAD.get(command or "", ())
+    # A study's file may use macros that only its runs define.
+    may_lack_macros = _ALL - {"Study"} if "Study" in found else set()
+    may_lack_macros |= _ALL - {"Data"} if command == "tasks" else set()
+    for key, failure in failures.items():
+        # A `T5Config` or a `Task` counts only through the section that refers to it.
+        if key.rpartition("/")[2] not in (*unread, *may_lack_macros, "T5Config", "Task"):
+            raise failure
     sections = {}
     for name, cls in _SECTIONS.items():
         try:
             sections[name] = cls(**found.get(cls.__name__, {}))
-        except InputError as error:
-            sections[name], failures[cls.__name__] = cls(), error
-    for key, failure in failures.items():
-        # A `T5Config` or a `Task` counts only through the section that refers to it.
-        if key.rpartition("/")[2] not in (*unread, "T5Config", "Task"):
-            raise failure
+        except InputError:
+            if cls.__name__ not in (*unread, *failures):
+                raise
+            sections[name] = cls()
     runs = {key.removesuffix("/Run"): Run(**found[key]) for key in found if key.endswith("/Run")}
     return Experiment(
         **sections,
@@ -214,6 +224,8 @@ def _plain(value: Any) -> Any:
     """Converts the paths, ranges and NumPy values that Python callers pass into gin's own types."""
     if isinstance(value, os.PathLike):
         return str(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     return value.tolist() if hasattr(value, "tolist") else value

@@ -7,7 +7,7 @@ from fidicl_jax.errors import warn
 from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.runner import CellPlan, Runner
 from fidicl_jax.io.identity import data_hash, key_of
-from fidicl_jax.learners.registry import make_learners
+from fidicl_jax.learners.registry import fusion_learner
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.results.summary import task_means
 from fidicl_jax.training.config import RunConfig
@@ -17,7 +17,7 @@ class StoreValidator:
     """Scores checkpoints on the run's validation tasks, with its own method and seed 0."""
 
     def __init__(self, store: Store, run: RunConfig) -> None:
-        settings, self._fusion = run.validation, run.episodes.fusion
+        settings, self._method = run.validation, run.episodes.method
         protocol = Protocol(
             tasks=settings.tasks,
             shots=[settings.shots],
@@ -25,7 +25,7 @@ class StoreValidator:
             limit=settings.limit,
             skip_absent=True,
         )
-        self._plan = CellPlan(store, protocol, [self._fusion])
+        self._plan = CellPlan(store, protocol, [self._method.name])
         for note in self._plan.notes:
             warn(f"in validation: {note}")
         self.absent = self._plan.absent
@@ -33,7 +33,8 @@ class StoreValidator:
 
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
         """Returns each task's accuracy, and calls `between` after each template."""
-        runner, accuracies = Runner(self._plan, make_learners(checkpoint, [self._fusion])), []
+        learners = {self._method.name: fusion_learner(self._method, checkpoint)}
+        runner, accuracies = Runner(self._plan, learners), []
         for _, result in runner.run(self._plan.cells):
             accuracies.append((result.cell, result.accuracy))
             between()

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fidicl_jax.errors import InputError, quote, unknown
 from fidicl_jax.fusion import matched
 from fidicl_jax.fusion.matched import Shots
+from fidicl_jax.io import modules
 from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.model.record import ENSEMBLE_RULES
 
@@ -109,7 +110,7 @@ def add_method(
         raise InputError(f'{name}: a shot_bias needs shots="cached", all in one pass')
     if params and not shot_bias:
         raise InputError(f"{name}: only a shot_bias reads params, and it has none")
-    METHODS[name] = Method(name, shots, pass_per_shot, shot_bias, params)
+    modules.register(METHODS, name, Method(name, shots, pass_per_shot, shot_bias, params))
 
 
 def identity_of(method: Method) -> str:

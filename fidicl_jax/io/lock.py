@@ -30,6 +30,9 @@ def holding(folder: Path) -> Iterator[None]:
         def take() -> None:
             if not is_remote(folder) and not folder.exists():
                 stack.callback(_remove_unused, folder)
+            local = () if is_remote(folder) else (folder, *folder.parents)
+            if file := next(filter(Path.is_file, local), None):
+                raise InputError(f"{file} is a file, so {folder} cannot be a folder")
             stack.enter_context(FolderLock(folder).held())
 
         if folder not in _held.get():

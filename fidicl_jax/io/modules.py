@@ -13,9 +13,12 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import fidicl_jax
 from fidicl_jax.errors import InputError
+
+T = TypeVar("T")
 
 _INSTALLED = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
 _OURS = [fidicl_jax.__path__[0], f"{fidicl_jax.__path__[-1]}/tasks"]
@@ -70,6 +73,17 @@ def on_unload(callback: Callable[[], object]) -> None:
     with lock:
         if _Loaded.is_running:
             _Loaded.undo.callback(callback)
+
+
+def register(table: dict[str, T], name: str, value: T) -> None:
+    """Sets `table[name]`. What a user's module registers is withdrawn when it is unloaded."""
+
+    def withdraw() -> None:
+        if table.get(name) is value:
+            del table[name]
+
+    table[name] = value
+    on_unload(withdraw)
 
 
 def _run_all(names: Sequence[str]) -> list[Path]:

@@ -39,9 +39,9 @@ def as_path(name: str | Path) -> Path:
     A `UPath` has `Path`'s methods, but `open()`, `os` and `Path()` do not take it.
     """
     if not isinstance(name, str):
-        return name if is_remote(name) else Path(name)
+        return name if is_remote(name) else as_path(os.fspath(name))
     if not is_remote(name):
-        return Path(name.removeprefix("file://"))
+        return Path(os.path.expanduser(name.removeprefix("file://")))  # noqa: PTH111
     import fsspec
     from upath import UPath
 

@@ -3,6 +3,7 @@
 Only entry points call these functions: the `fidicl` command, and a study's workers.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,9 @@ def run(work: Callable[[], object], say: Callable[[str, str], None]) -> int:
     """
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, _terminate) if on_main_thread else None
+    # After a failed save, which is raised once, each of Orbax's threads would print a traceback.
+    show = sys.unraisablehook
+    sys.unraisablehook = lambda lost: "loop is closed" in str(lost.exc_value) or show(lost)
     try:
         work()
     except BrokenPipeError:
@@ -63,6 +67,8 @@ def run(work: Callable[[], object], say: Callable[[str, str], None]) -> int:
         _abort_if_distributed(1, traceback.format_exc())
         raise
     finally:
+        gc.collect()
+        sys.unraisablehook = show
         if on_main_thread:
             signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
     return 0

@@ -13,11 +13,13 @@ from fidicl_jax.fusion.methods import (
     OTHER_NAMES,
     READOUT,
     ZERO_SHOT,
+    Method,
     Scoring,
     check_new_name,
     identity_of,
 )
 from fidicl_jax.fusion.scorer import own_params
+from fidicl_jax.io import modules
 from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.learners.base import Learner
 from fidicl_jax.learners.custom import CustomLearner, UserLearner
@@ -54,7 +56,7 @@ def add_learner(name: str, factory: Callable[[Checkpoint], UserLearner]) -> None
     check_new_name(name)
     if not callable(factory):
         raise InputError(f"{name}: the factory must be a function, not {quote(factory)}")
-    FACTORIES[name] = factory
+    modules.register(FACTORIES, name, factory)
     METHODS.pop(name, None)
 
 
@@ -104,11 +106,21 @@ def make_learner(
     engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
     if name in BASELINES:
         return FineTuner(engine, tokenizer, tuning or BASELINES[name]())
-    scoring = Scoring(record.ensemble_rule, record.length_normalize)
     if name == READOUT:
-        return Readout(T5Reader(engine, tokenizer, layout, scoring))
-    method = METHODS[name]
-    return FusionLearner(engine, method, layout, scoring, own_params(checkpoint, method))
+        return Readout(T5Reader(engine, tokenizer, layout, _scoring(checkpoint)))
+    return fusion_learner(METHODS[name], checkpoint, engine)
+
+
+def fusion_learner(method: Method, checkpoint: Checkpoint, engine: Engine | None = None) -> Learner:
+    """Makes the learner of a fusion method, whether or not its name is still registered."""
+    engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
+    layout = Layout.named(checkpoint.record.layout, checkpoint.tokenizer)
+    params = own_params(checkpoint, method)
+    return FusionLearner(engine, method, layout, _scoring(checkpoint), params)
+
+
+def _scoring(checkpoint: Checkpoint) -> Scoring:
+    return Scoring(checkpoint.record.ensemble_rule, checkpoint.record.length_normalize)
 
 
 def make_learners(

@@ -20,7 +20,14 @@ from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.predict import pickling, storage
 from fidicl_jax.predict.fit_state import FitState
-from fidicl_jax.predict.inputs import Inputs, plain_number, read_items, read_label_sets, read_labels
+from fidicl_jax.predict.inputs import (
+    Inputs,
+    plain_number,
+    read_items,
+    read_label_sets,
+    read_labels,
+    read_priors,
+)
 from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
@@ -327,16 +334,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return {as_text(name): as_text(words) for name, words in given.items()}
 
     def _settings(self, *, check: bool = True) -> Settings:
-        priors = self.priors
-        if priors is not None and hasattr(priors, "items"):
-            priors = {as_text(name): plain_number(share) for name, share in priors.items()}
         settings = Settings(
             fusion=self.fusion,
             layout=self.layout,
             ensemble_rule=self.ensemble_rule,
             length_normalize=self.length_normalize,
             tuning=self.tuning and {name: plain_number(v) for name, v in self.tuning.items()},
-            priors=priors,
+            priors=read_priors(self.priors),
             threshold=plain_number(self.threshold),
         )
         if check:
@@ -404,7 +408,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             predictor.warmup()
         self._fitted = FitState(predictor, class_values, order, params)
         self.classes_, self.fusion_ = values[order], predictor.settings.fusion
-        self.self_check_ = predictor.self_check_with([*self._fitted.spellings.values()])
+        self.self_check_ = predictor.self_check([*self._fitted.spellings.values()])
         return self
 
 

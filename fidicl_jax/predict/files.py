@@ -1,7 +1,7 @@
 """`predict_file`: from users' files to a classifier, and from that to a file of predictions."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -49,7 +49,13 @@ _CLASSIFYING = (
 )
 # `Settings`, `Search`, `Hardware` and `Prompt` check the other arguments.
 _TYPES: dict[str, TypeAdapter[Any]] = {
-    **dict.fromkeys(["queries", "support", "add", "descriptions"], TypeAdapter(str | Path)),
+    **dict.fromkeys(
+        ["queries", "support", "add", "descriptions", "template"], TypeAdapter(str | Path)
+    ),
+    **dict.fromkeys(["dtype", "separator", "encoding", "format"], TypeAdapter(str)),
+    "tuning": TypeAdapter(Mapping[str, Any]),
+    "on_row": TypeAdapter(Callable[..., Any]),
+    "length_normalize": TypeAdapter(bool),
     **dict.fromkeys(["limit", "top", "explain"], TypeAdapter(PositiveInt)),
     **dict.fromkeys(["columns", "query_columns"], TypeAdapter(Sequence[str])),
     **dict.fromkeys(["multi_label", "keep_tail", "generate", "quoting"], TypeAdapter(bool)),
@@ -311,7 +317,7 @@ def _check_arguments(arguments: Mapping[str, Any]) -> None:
 
     for name, adapter in _TYPES.items():
         if name in given:
-            check(adapter, arguments[name], name)
+            check(adapter, plain_number(arguments[name]), name)
     if "generate" in given:
         refuse(_CLASSIFYING, "does not go with --generate")
     else:

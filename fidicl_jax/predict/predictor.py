@@ -4,7 +4,6 @@ import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import tee
 from typing import Any, NamedTuple
 
@@ -108,13 +107,8 @@ class Predictor:
         other.settings, other.fitted = settings, fitted
         return other
 
-    @cached_property
-    def self_check(self) -> SelfCheck | None:
-        """The leave-one-out results, if the learner has them."""
-        return self.self_check_with(self.task.classes)
-
-    def self_check_with(self, names: Sequence[str]) -> SelfCheck | None:
-        """Returns the self-check, with these names for the classes."""
+    def self_check(self, names: Sequence[str]) -> SelfCheck | None:
+        """Returns the leave-one-out results, if the learner has them, under these class names."""
         task, held_out = self.task, self.fitted.leave_one_out()
         if held_out is None:
             return None
@@ -126,7 +120,7 @@ class Predictor:
         """Logs the self-check, if the learner has one."""
         if (held_out := self.fitted.leave_one_out()) is None:
             return
-        if check := self.self_check:
+        if check := self.self_check(self.task.classes):
             shots = zip(self.task.numbers, self.task.shots, strict=True)
             for line in check.lines({number: shot.where for number, shot in shots}):
                 log.info("%s", line)

@@ -48,7 +48,7 @@ class Report:
         self, folders: Source | Iterable[Source], baseline: str | None = None, width: int = 120
     ) -> None:
         several = isinstance(folders, Iterable) and not isinstance(folders, str)
-        sources: Any = folders if several else [folders]
+        sources: Any = [*folders] if several else [folders]  # type: ignore[misc]
         paths = [s.path if isinstance(s, Results) else as_path(str(s)) for s in sources]
         if not paths:
             raise InputError("name a folder to report on")
@@ -58,6 +58,7 @@ class Report:
                     f"{path} is a study, a work folder or a CrossFit folder, so report on it alone"
                 )
         self._folder = first = paths[0]
+        self._is_temporary = isinstance(sources[0], Results) and sources[0].is_temporary
         if gains.is_in(first):
             table = GainsReport(first)
             self._html, self.summary = partial(page.of_gains, table), text.of_gains(table)
@@ -72,6 +73,8 @@ class Report:
 
     def write(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Writes the page, by default in the first folder, and returns its path."""
+        if self._is_temporary and not output:
+            raise InputError("the results' folder is temporary, so name the page's output")
         path = as_path(str(output)) if output else self._folder / "report.html"
         check_writable(path)
         # This also keeps a slip from replacing results.csv or run.json.

@@ -29,7 +29,10 @@ class Results:
 
     Attributes:
         path: the folder.
+        is_temporary: whether the folder is deleted with this object, as no output was named.
     """
+
+    is_temporary = False
 
     def __init__(self, path: Path, rows: Iterable[Sequence[Any]], is_study: bool = False) -> None:
         self.path = path if is_remote(path) else path.absolute()

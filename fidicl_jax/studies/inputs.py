@@ -4,7 +4,6 @@ study.json keeps them for each finished command, so their form must not change. 
 for no good reason, as when a file is copied. The command then runs, and finds nothing to do.
 """
 
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -69,10 +68,9 @@ def _files_hash(data: Data, models: Iterable[str]) -> str:
     ]
     if data.modules and (own := sys.modules.get("fidicl_jax.tasks.own")):
         files += own.files()
-    mirror = data.data_dir or os.environ.get("FIDICL_DATA_DIR")
     return key_of(
         [path.is_file() and file_hash(path) for path in files],
-        mirror and _stamps(Path(mirror).rglob("*")),
+        data.mirror and _stamps(Path(data.mirror).rglob("*")),
         [
             stamps(path) if is_remote(path) else _stamps(path.expanduser().glob("*"))
             for path in map(as_path, models)

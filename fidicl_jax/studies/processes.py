@@ -18,7 +18,8 @@ from fidicl_jax.io import program
 
 log = logging.getLogger(__name__)
 
-PROGRAM = [sys.executable, "-m", "fidicl_jax.studies.worker"]
+# Unbuffered, or what a module printed would come after the error that ends the worker.
+PROGRAM = [sys.executable, "-u", "-m", "fidicl_jax.studies.worker"]
 Hosts = tuple[str | None, int | None, int | None]  # the arguments of `hosts.join`
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 from fidicl_jax.errors import InputError, unknown
@@ -69,8 +70,9 @@ class Episodes(Checked):
         if self.layout is not None and self.layout not in LAYOUTS:
             raise unknown("layout", self.layout, LAYOUTS)
 
-    @property
+    @cached_property
     def method(self) -> Method:
+        """It is looked up once, so a run keeps its method if the name is registered again."""
         return get_method(self.fusion)
 
     def limited(self, layout: Layout) -> Layout:

@@ -1,5 +1,6 @@
 """`load_config`: one frozen value, which leaves gin's own state alone."""
 
+import pickle
 from dataclasses import FrozenInstanceError
 
 import gin
@@ -8,6 +9,10 @@ import pytest
 
 import fidicl_jax as fi
 from fidicl_jax.config.experiment import load_for
+from fidicl_jax.config.gin_files import PACKAGED
+from fidicl_jax.config.sections import Study
+from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.io import modules
 from fidicl_jax.studies.expansion import expand
 
 
@@ -57,3 +62,44 @@ def test_a_studys_runs_may_define_its_macros():
     bindings = ["Training.steps = %STEPS", "rate/Run.bindings = {'STEPS': 7}"]
     runs = expand(fi.load_config("studies/smoke.gin", bindings))
     assert runs["rate-0.01"].configs["train"].training.steps == 7
+
+
+def test_a_bad_value_beside_a_study_is_refused_and_resets_nothing():
+    with pytest.raises(fi.InputError, match=r"Training\.keep"):
+        fi.load_config(["runs/smoke.gin", "studies/smoke.gin"], {"Training.keep": 0})
+    with pytest.raises(fi.InputError, match=r"Data\.max_rows"):
+        load_for("tasks", ["studies/smoke.gin"], ["Data.store='mine'", "Data.max_rows=0"])
+    assert load_for("tasks", [], ["Evaluation.model=%MODEL", "Data.max_rows=3"]).data.max_rows == 3
+
+
+def test_every_packaged_study_loads_in_python():
+    studies = sorted(PACKAGED.glob("studies/*.gin"))
+    assert studies and all(fi.load_config(path).binds(Study) for path in studies)
+
+
+def test_a_config_does_not_follow_the_callers_dict():
+    mixtures = {"p3_train": np.float32(1)}
+    config = fi.load_config().override({"Episodes.mixtures": mixtures})
+    mixtures["other"] = 1
+    assert config.episodes.mixtures == {"p3_train": 1}
+
+
+def test_a_run_keeps_its_method_when_another_configs_module_takes_the_name(tmp_path):
+    def run_config(name, shots):
+        module = tmp_path / f"{name}_{shots}.py"
+        module.write_text(f"import fidicl_jax; fidicl_jax.add_method({name!r}, shots={shots!r})")
+        bindings = {"Data.modules": [module], "Episodes.fusion": name}
+        return fi.load_config("runs/smoke.gin", bindings).run_config()
+
+    first, second = run_config("mine", "cached"), run_config("mine", "joined")
+    assert (first.episodes.method.shots, second.episodes.method.shots) == ("cached", "joined")
+    run_config("renamed", "cached")
+    assert "mine" not in METHODS
+    modules.unload()
+    assert "renamed" not in METHODS
+
+
+@pytest.mark.parametrize("name", ["fid", "fid-matched"])
+def test_episodes_with_a_built_in_method_can_go_to_another_process(name):
+    episodes = fi.load_config("runs/smoke.gin", {"Episodes.fusion": name}).run_config().episodes
+    assert pickle.loads(pickle.dumps(episodes)).method == METHODS[name]

@@ -155,3 +155,13 @@ def test_a_lost_tokenizer_and_a_damaged_record_are_named(tmp_path):
     folder.write_record(replace(record, templates=7))
     with pytest.raises(fi.InputError, match=r"run\.json is damaged \(templates"):
         fi.load_results(folder.path)
+
+
+def test_an_output_that_cannot_last_is_refused(evaluate, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(fi.InputError, match="file is a file"):
+        evaluate(output=tmp_path / "file/results")
+    results = evaluate(limit=2)
+    with pytest.raises(fi.InputError, match="temporary"):
+        fi.write_report(results)
+    assert fi.write_report(results, tmp_path / "page.html").is_file()
