@@ -96,7 +96,8 @@ class Experiment:
         with modules.lock:
             self.data.find_methods([self.episodes.fusion])
             # A copy of the episodes, in which `RunConfig` pins the method that is registered now.
-            return RunConfig(**sections | {"episodes": replace(self.episodes)})
+            sections["episodes"] = replace(self.episodes)
+            return RunConfig(**sections)
 
     def crosstask_sections(self) -> dict[type, Any]:
         """Returns the sections of the cross-task system that the bindings select, if any."""
