@@ -51,6 +51,16 @@ class SteadyPlanner(FewShapesPlanner):
         return dict.fromkeys(sizes, max(self.nodes[num_probes], *sizes))
 
 
+def planner_for(old: Planner, segment: int, widest: int, nodes: Mapping[int, int]) -> SteadyPlanner:
+    """Returns a planner with the limits of `old`, for segments and passes up to these lengths."""
+    return SteadyPlanner(
+        **{field.name: getattr(old, field.name) for field in fields(Planner)},
+        lengths=_ladder(64, 2, segment),
+        widths=_ladder(128, 4, widest),
+        nodes=nodes,
+    )
+
+
 def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | None]) -> None:
     """Compiles all that `engine` needs for passes no longer than these, and keeps it to that."""
     old = engine.planner
@@ -64,14 +74,9 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
         )
         for num_probes, pass_ in by_kind.items()
     }
-    engine.planner = planner = SteadyPlanner(
-        **{field.name: getattr(old, field.name) for field in fields(Planner)},
-        lengths=_ladder(
-            64, 2, max(len(segment) for pass_ in longest for segment in pass_.segments)
-        ),
-        widths=_ladder(128, 4, max(sum(map(len, pass_.segments)) for pass_ in longest)),
-        nodes=nodes,
-    )
+    segment = max(len(segment) for pass_ in longest for segment in pass_.segments)
+    widest = max(sum(map(len, pass_.segments)) for pass_ in longest)
+    engine.planner = planner = planner_for(old, segment, widest, nodes)
     for length in planner.lengths:
         for count in planner.row_counts(length):
             pool = engine.encode([[np.ones(length, np.int32)]] * count).states

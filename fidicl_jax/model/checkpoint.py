@@ -88,7 +88,7 @@ def load_checkpoint(
     model, tensors = weights.match(files.name, config, tying_certain, list_tensors(files))
     mesh = mesh or runtime.mesh_for(model, dtype)
     sharding.check_divides(model.config, mesh)
-    sample = weights.fill(model, tensors, dtype, mesh)
+    sample = weights.fill(weights.slots(model), tensors, dtype, mesh)
     digest = hashlib.sha256(f"{text_of(model.config)}{tokenizer.fingerprint}".encode() + sample)
     own = read_params(files) if record.fusion or record.system else {}
     for value in own.values():

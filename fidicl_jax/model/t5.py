@@ -42,7 +42,7 @@ class Remat(IntEnum):
 
 
 _DENSE = "dense"
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": partial(jax.nn.gelu, approximate=True),
@@ -55,7 +55,7 @@ def kept(x: Array) -> Array:
     return checkpoint_name(x, _DENSE)
 
 
-def _dense(
+def dense(
     x: Float[Array, "positions fan_in"], weights: nnx.Param | Int8Matrix, *, widens: bool = False
 ) -> Array:
     if isinstance(weights, Int8Matrix):
@@ -112,18 +112,18 @@ class Attention(nnx.Module):
 
     def through(self, kernel: Callable[[Heads, Heads, Heads], Heads], normed: States) -> States:
         """Self-attention by a function of the queries, keys and values."""
-        parts = (_dense(normed, w).astype(w.dtype) for w in (self.q, self.k, self.v))
+        parts = (dense(normed, w).astype(w.dtype) for w in (self.q, self.k, self.v))
         return self.output(kernel(*map(self._split, parts)))
 
     def queries(self, normed: States) -> Heads:
-        return self._split(_dense(normed, self.q))
+        return self._split(dense(normed, self.q))
 
     def output(self, mixed: Heads) -> States:
-        return _dense(mixed.reshape(len(mixed), -1), self.o)
+        return dense(mixed.reshape(len(mixed), -1), self.o)
 
     def keys_values(self, states: States) -> KeysValues:
         keys, values = (
-            self._split(_dense(states, weights)).swapaxes(0, 1).astype(weights.dtype)
+            self._split(dense(states, weights)).swapaxes(0, 1).astype(weights.dtype)
             for weights in (self.k, self.v)
         )
         return KeysValues(keys, values)
@@ -156,10 +156,10 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: States, dropout: Dropout) -> States:
         normed = self.norm(x)
-        hidden = _ACTIVATIONS[self.activation](_dense(normed, self.wi, widens=True))
+        hidden = ACTIVATIONS[self.activation](dense(normed, self.wi, widens=True))
         if self.wi_linear is not None:
-            hidden *= _dense(normed, self.wi_linear, widens=True)
-        return _dense(dropout(hidden), self.wo)
+            hidden *= dense(normed, self.wi_linear, widens=True)
+        return dense(dropout(hidden), self.wo)
 
 
 class Layer(nnx.Module):
@@ -370,7 +370,7 @@ class T5(nnx.Module):
         if self.head is None:
             table = sharding.gathered(self.embedding)[...]
             return product("ne,ve->nv", hidden, table.astype(self.dtype))
-        return _dense(hidden, sharding.gathered(self.head))
+        return dense(hidden, sharding.gathered(self.head))
 
 
 def stays_float32(param: nnx.Param) -> bool:

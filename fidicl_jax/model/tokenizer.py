@@ -112,7 +112,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Returns the text's ids, without EOS. Any run of white space acts as one space."""
-        return self._processor.encode(_tidy(text))
+        return self._processor.encode(tidy(text))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns text for display, in which control tokens show by name."""
@@ -132,13 +132,13 @@ class Tokenizer:
     def unknown_share(self, text: str) -> float:
         """Returns the share of characters, spaces aside, that become `<unk>`."""
         # An unknown piece comes back as the characters it stands for.
-        pieces = self._processor.encode(_tidy(text), out_type=str)
+        pieces = self._processor.encode(tidy(text), out_type=str)
         lost = sum(len(p) for p in pieces if self._processor.piece_to_id(p) == self.unk)
         return lost / max(1, sum(len(piece.replace("▁", "")) for piece in pieces))
 
 
-def _tidy(text: str) -> str:
-    # JSON can hold half a surrogate pair, which sentencepiece refuses.
+def tidy(text: str) -> str:
+    """Joins white space, and replaces any half of a surrogate pair, which tokenizers refuse."""
     return " ".join(text.split()).encode(errors="replace").decode()
 
 

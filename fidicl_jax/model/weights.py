@@ -1,7 +1,7 @@
 """Hugging Face's tensors, to and from the stacked parameters of `T5`."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -87,10 +87,25 @@ def match(
             config = replace(config, tied_head=False)
 
     model = nnx.eval_shape(lambda: T5(config, nnx.Rngs(0)))
-    shapes = {key: slot.tensor_shape for slot in slots(model) for key in slot.names}
+    check_tensors(name, slots(model), tensors)
+    if config.tied_head and not config.rescale_output:
+        # Valid, but it is also how a T5 1.1 saved by transformers 5 looks if it loses its head.
+        warn(f"{name} has no {_HEAD} of its own, unlike published T5 1.1s; using the embedding")
+    return model, tensors
+
+
+def check_tensors(
+    name: str,
+    wanted: Iterable[Slot],
+    tensors: Mapping[str, StoredTensor],
+    *,
+    allow_surplus: bool = False,
+) -> None:
+    """Raises an `InputError` unless the model `name` has a tensor of the right shape for each."""
+    shapes = {key: slot.tensor_shape for slot in wanted for key in slot.names}
     for fault, keys in (
         ("lacks", shapes.keys() - tensors.keys()),
-        ("has the surplus", tensors.keys() - shapes.keys()),
+        ("has the surplus", set() if allow_surplus else tensors.keys() - shapes.keys()),
     ):
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
@@ -98,16 +113,14 @@ def match(
     for key, shape in shapes.items():
         if (found := tensors[key].shape) != shape:
             raise InputError(f"{name}: tensor {key} is {found}, but config.json implies {shape}")
-    if config.tied_head and not config.rescale_output:
-        # Valid, but it is also how a T5 1.1 saved by transformers 5 looks if it loses its head.
-        warn(f"{name} has no {_HEAD} of its own, unlike published T5 1.1s; using the embedding")
-    return model, tensors
 
 
-def fill(model: T5, tensors: Mapping[str, StoredTensor], dtype: DTypeLike, mesh: Mesh) -> bytes:
+def fill(
+    wanted: Iterable[Slot], tensors: Mapping[str, StoredTensor], dtype: DTypeLike, mesh: Mesh
+) -> bytes:
     """Sets every parameter, and returns a hash of a sample of each tensor as it was stored."""
     digest = hashlib.sha256()
-    for slot in slots(model):
+    for slot in wanted:
         kind = np.float32 if stays_float32(slot.param) else dtype
         stacked = np.empty((len(slot.names), *slot.tensor_shape), kind)
         for layer, key in enumerate(slot.names):
