@@ -14,6 +14,7 @@ from benchmarks import common
 from fidicl_jax.fusion.layout import Arrangement
 from fidicl_jax.learners.fusion import FittedFusion
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
@@ -52,7 +53,7 @@ def predictor(checkpoint: Checkpoint, rte: Rte, fusion: str, layout: str = "pape
     )
     with warnings.catch_warnings(action="ignore"):  # that the model was not trained for fusion
         return Predictor.fit(
-            checkpoint, task, Prompt("{{ text }}"), Settings(fusion=fusion, layout=layout)
+            Models(checkpoint), task, Prompt("{{ text }}"), Settings(fusion=fusion, layout=layout)
         )
 
 

@@ -13,6 +13,7 @@ if not os.path.isdir(f"{__path__[0]}/launch"):  # noqa: PTH112
 
 # Each is imported on first use, so that `import fidicl_jax` does not start JAX.
 _MODULES = {
+    "Estimate": "predict.summary",
     "Experiment": "config.experiment",
     "FewShotClassifier": "predict.classifier",
     "TrainingRun": "api.training_run",

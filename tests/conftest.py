@@ -44,6 +44,13 @@ def tiny_v10_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
 def checkpoint(tiny_folder):
     from fidicl_jax.model.checkpoint import load_checkpoint
 

@@ -1,11 +1,16 @@
-"""Tiny random T5s, saved by transformers, with T5's real vocabulary."""
+"""Tiny random models with real vocabularies, saved by the libraries that define their formats."""
 
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import AutoConfig, AutoModel, AutoTokenizer, T5Config, T5ForConditionalGeneration
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def save_model(folder, version="1.1", seed=0, layers=2):
@@ -38,4 +43,28 @@ def save_model(folder, version="1.1", seed=0, layers=2):
     model.save_pretrained(folder)
     spiece = hf_hub_download("google/flan-t5-small", "spiece.model")
     shutil.copyfile(spiece, Path(folder, "spiece.model"))
+    return Path(folder)
+
+
+def save_encoder(folder, kind="bert", seed=0, multilingual=False, **pooling):
+    """A tiny random sentence encoder with a real vocabulary, saved by sentence-transformers."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+
+    source = MULTILINGUAL if multilingual else MPNET if kind == "mpnet" else MINILM
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 3}
+    config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), TemporaryDirectory() as plain:
+        torch.manual_seed(seed)
+        model = AutoModel.from_config(config)
+        for name, param in model.named_parameters():
+            param.normal_(1.0 * name.endswith("LayerNorm.weight"), 0.3)
+        model.save_pretrained(plain)
+        tokenizer.save_pretrained(plain)
+        modules = [Transformer(plain, max_seq_length=48), Pooling(24, **pooling)]
+        modules += [] if pooling else [Normalize()]
+        SentenceTransformer(modules=modules, device="cpu").save(
+            str(folder), create_model_card=False
+        )
     return Path(folder)

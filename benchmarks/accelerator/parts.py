@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from benchmarks.accelerator import check
 from benchmarks.accelerator.results import Row
-from fidicl_jax.bench.meter import measured
 from fidicl_jax.bench.rounds import Trial, alternate
 from fidicl_jax.bench.scoring import ScoringTrials
 from fidicl_jax.bench.workload import SHOTS, Workload
@@ -24,6 +23,7 @@ from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.fusion.scorer import Fusion
 from fidicl_jax.model import kernels, runtime, sharding
 from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.meter import measured
 from fidicl_jax.training.config import Batching, Episodes, Model, Optimizer, RunConfig
 from fidicl_jax.training.params import Skeleton
 from fidicl_jax.training.trainer import Trainer

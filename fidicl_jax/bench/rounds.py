@@ -6,8 +6,8 @@ from itertools import product
 from statistics import median
 from typing import Any
 
-from fidicl_jax.bench.meter import measured, release_memory
 from fidicl_jax.io import progress
+from fidicl_jax.model.meter import measured, release_memory
 from fidicl_jax.model.runtime import Ceiling
 
 Figures = dict[str, Any]

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from fidicl_jax.bench.cost import scoring_flops
-from fidicl_jax.bench.meter import measured
 from fidicl_jax.bench.rounds import Figures, Trial
 from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.data.examples import Example
@@ -21,6 +20,7 @@ from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.registry import make_learner
 from fidicl_jax.learners.tuning import FineTune
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.model.meter import measured
 from fidicl_jax.model.record import Record
 
 _FEWEST_QUERIES = 3

@@ -26,10 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--descriptions", metavar="FILE", help="with the columns label and description")
     add("--limit", type=options.positive, metavar="N", help="classify only the first N rows")
     add("--top", type=options.positive, metavar="N", help="give only the N likeliest choices")
+    add("--unlabelled", metavar="FILE", help="rows that may refine the fit, such as the queries")
+
+    add = parser.add_argument_group("large files").add_argument
+    either = argparse.BooleanOptionalAction
+    add("--fast", action=either, help="a quick student answers the rows that it is sure of")
+    add("--agreement", type=float, metavar="P", help="of --fast with the full one (default: 0.95)")
+    add("--estimate", action="store_true", help="only say how much time and memory it would take")
+    add("--shard", type=_shard, metavar="I/N", help="classify the Ith of N parts, from 1")
 
     group = parser.add_argument_group("method (by default, as the checkpoint records)")
     options.add_model(group)
     add = group.add_argument
+    add("--encoder", metavar="NAME", help="a sentence encoder to add, or none (default: auto)")
     add("--fusion", help=options.FUSIONS)
     add("--template", help="Jinja over a row's columns, or a file that holds it")
     add("--choices", type=options.names, metavar="A,B", help="default: the support's labels")
@@ -54,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-column", metavar="NAME", help="default: text or input")
     add("--label-column", metavar="NAME", help="default: label or target")
     add("--choices-column", metavar="NAME", help="a list for each row (default: choices)")
+    add("--embedding-column", metavar="NAME", help="your own vector for each row")
     add("--columns", type=options.names, metavar="A,B", help="names, for files with no header")
     add("--query-columns", type=options.names, metavar="A,B", help="the same, for queries alone")
     add("--format", metavar="NAME", help="such as jsonl, for standard input or a misnamed file")
@@ -74,6 +84,13 @@ def run(args: argparse.Namespace) -> None:
     printer = print_answer if args.generate else TablePrinter(args.top)
     on_row = None if args.output else printer
     print_summary(predict_file(**flags, tuning=_tuning(args), on_row=on_row))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shard; write one as in 3/16")
+    return int(number), int(count)
 
 
 def _tuning(args: argparse.Namespace) -> dict[str, Any] | None:

@@ -1,10 +1,12 @@
 """Prints predicted rows as they come, and then their accuracy."""
 
+from datetime import timedelta
+
 from rich.cells import cell_len
 
 from fidicl_jax.cli import terminal
 from fidicl_jax.predict.records import PredictedRow
-from fidicl_jax.predict.summary import PredictionSummary
+from fidicl_jax.predict.summary import Estimate, PredictionSummary
 
 _CHOICE_WIDTH = 48  # for rows that bring their own choices, which are not known ahead
 
@@ -53,6 +55,14 @@ def print_answer(row: PredictedRow) -> None:
 
 def print_summary(summary: PredictionSummary) -> None:
     correct, scored, answered = summary.correct, summary.scored, summary.answered
+    if summary.estimate:
+        _print_estimate(summary.rows, summary.estimate)
+    if summary.agreement is not None and (rows := summary.rows - summary.empty):
+        print(
+            f"The student answered {summary.by_student:,} of {rows:,} rows, and sent back "
+            f"{1 - summary.by_student / rows:.1%}. Agreement with the full classifier, on the "
+            f"held-out sample: {summary.agreement:.1%}."
+        )
     if summary.abstained:
         terminal.say(
             f"Abstained on {summary.abstained:,} of {summary.rows - summary.empty:,} rows."
@@ -61,3 +71,17 @@ def print_summary(summary: PredictionSummary) -> None:
         print(f"Accuracy: {summary.accuracy:.1%} ({correct:,} of {scored:,} labelled rows)")
     if 0 < answered < scored:
         print(f"Where it answered: {correct / answered:.1%} ({correct:,} of {answered:,})")
+
+
+def _print_estimate(rows: int, found: Estimate) -> None:
+    def cost(seconds: float, size: int) -> str:
+        clock = timedelta(seconds=round(seconds))
+        return f"{seconds / 3600:,.3g} hours ({clock}), {size / 1e9:.1f} GB of memory"
+
+    print(f"Estimate for {rows:,} rows, of which {found.distinct_rows:,} are distinct:")
+    print(f"  without --fast: {cost(found.seconds, found.peak_bytes)}")
+    if found.fast_seconds is None or found.fast_peak_bytes is None:
+        print("  with --fast: the same, as there would be no student")
+    else:
+        sent_back = f"sending back {found.sent_back:.0%} of the rows"
+        print(f"  with --fast: {cost(found.fast_seconds, found.fast_peak_bytes)}, {sent_back}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 Ids = Int[np.ndarray, " tokens"]
 # A target or a choice, without EOS. A tuple, so that equal sets of choices can share a trie.
@@ -21,11 +21,15 @@ class Example:
     gold: int | None = None  # the target's place among the choices
     span: tuple[int, int] | None = None  # the text within `input`, if it is not all of it
     row: int | None = None  # the place in its source
+    # For a classifier's readout or student:
+    sentence: Ids | None = None  # the text alone, in a sentence encoder's tokens
+    vector: Float[np.ndarray, " width"] | None = None  # the user's own embedding
 
     @property
     def identity(self) -> tuple[bytes, tuple[Answer, ...]]:
         """A key that is equal for two examples of one file that ask the same question."""
-        return self.input.tobytes(), self.choices
+        parts = self.input, self.sentence, self.vector
+        return b"".join(part.tobytes() for part in parts if part is not None), self.choices
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,16 @@ def shown(wanted: bool = True) -> Iterator[None]:
         _display.reset(token)
 
 
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Shows no progress within the block."""
+    token = _display.set(None)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
 def track(
     items: Iterable[T],
     total: int,

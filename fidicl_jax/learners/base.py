@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from fidicl_jax.data.examples import Answer, Example
+from fidicl_jax.data.examples import Answer, Example, Ids
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import ZERO_SHOT, Method
@@ -33,6 +33,8 @@ class SupportSet(NamedTuple):
     labels: Bool[np.ndarray, "shots classes"] = np.zeros((0, 0), bool)
     multi_label: bool = False
     log_priors: Float[np.ndarray, " classes"] | None = None  # in place of the shots' shares
+    name_sentences: Sequence[Ids] = ()  # each class's name, in a sentence encoder's tokens
+    tokenize_unlabelled: Callable[[], Sequence[Example]] = tuple  # rows that may refine the fit
 
 
 class Scored(NamedTuple):
@@ -41,6 +43,7 @@ class Scored(NamedTuple):
     scores: Scores
     shot_weights: Float[np.ndarray, " shots"] | None = None  # how much each shot counted
     is_outlier: bool = False  # whether the query is unlike every shot
+    by_student: bool = False
 
 
 class LeaveOneOut(NamedTuple):
@@ -57,6 +60,15 @@ class Fitted:
     def __call__(self, queries: Iterable[Example], /) -> Iterator[Scores]:
         """Scores each query's choices, in order."""
         raise NotImplementedError
+
+    @property
+    def runs_t5(self) -> bool:
+        """Whether a query takes a pass of the T5, which a student could spare it."""
+        return True
+
+    def notes(self) -> list[str]:
+        """Returns sentences that tell the user what the fit has decided."""
+        return []
 
     def score(
         self, queries: Iterable[Example], *, explain: bool = False, find_outliers: bool = False
@@ -76,10 +88,13 @@ class Fitted:
         """Returns what would be slow to learn again. `Learner.fit` takes it back."""
         return {}
 
-    def state_to_extend(self, shots: Iterable[tuple[Example, Example]]) -> State:
+    def state_to_extend(
+        self, shots: Iterable[tuple[Example, Example]], *, same_unlabelled: bool
+    ) -> State:
         """Returns the part of the state that still holds once shots or classes are added.
 
         `shots` pairs each old shot, as it was, with the same shot in the new prompt.
+        `same_unlabelled` says whether the unlabelled rows stay as they were.
         """
         return {}
 

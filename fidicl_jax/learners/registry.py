@@ -1,6 +1,6 @@
 """The one place where a name, as `--fusion` takes it, becomes a learner."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.sharding import Mesh
@@ -25,6 +25,7 @@ from fidicl_jax.learners.base import Learner
 from fidicl_jax.learners.custom import CustomLearner, UserLearner
 from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.fusion import FusionLearner
+from fidicl_jax.learners.readout.features import VectorSource
 from fidicl_jax.learners.readout.learner import Readout
 from fidicl_jax.learners.readout.reader import T5Reader
 from fidicl_jax.learners.tuning import BASELINES, FineTune
@@ -107,8 +108,21 @@ def make_learner(
     if name in BASELINES:
         return FineTuner(engine, tokenizer, tuning or BASELINES[name]())
     if name == READOUT:
-        return Readout(T5Reader(engine, tokenizer, layout, _scoring(checkpoint)))
+        return make_readout(checkpoint, engine=engine)
     return fusion_learner(METHODS[name], checkpoint, engine)
+
+
+def make_readout(
+    checkpoint: Checkpoint | None,
+    sources: Sequence[VectorSource] = (),
+    engine: Engine | None = None,
+) -> Readout:
+    """Makes a readout on a T5's features, on other `sources` of vectors, or on both."""
+    if checkpoint is None:
+        return Readout(None, sources)
+    engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
+    layout = Layout.named(checkpoint.record.layout, checkpoint.tokenizer)
+    return Readout(T5Reader(engine, checkpoint.tokenizer, layout, _scoring(checkpoint)), sources)
 
 
 def fusion_learner(method: Method, checkpoint: Checkpoint, engine: Engine | None = None) -> Learner:

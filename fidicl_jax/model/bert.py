@@ -16,7 +16,8 @@ from fidicl_jax.model.int8 import Int8Matrix
 from fidicl_jax.model.t5 import ACTIVATIONS, States, dense
 from fidicl_jax.model.weights import Slot
 
-KINDS = ("bert", "mpnet", "roberta", "xlm-roberta")
+# JAX's own exact GELU goes through erfc, which makes the whole encoder a fifth slower on a CPU.
+_ACTIVATIONS = ACTIVATIONS | {"gelu": lambda x: x / 2 * (1 + jax.lax.erf(x * 0.5**0.5))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,7 @@ class _Layer(nnx.Module):
     def __call__(self, x: States, attend: Callable[[States, States, States], States]) -> States:
         mixed = attend(self.q(x) * self.config.head_size**-0.5, self.k(x), self.v(x))
         x = self.attention_norm(x + self.o(mixed))
-        return self.output_norm(x + self.wo(ACTIVATIONS[self.config.activation](self.wi(x))))
+        return self.output_norm(x + self.wo(_ACTIVATIONS[self.config.activation](self.wi(x))))
 
 
 class Bert(nnx.Module):
@@ -104,8 +105,10 @@ class Bert(nnx.Module):
             return attention.attend(queries, [attention.projected(pairs, bias)])
 
         def attend(*parts: States) -> States:
-            heads = (x.astype(self.dtype).reshape(*ids.shape, config.num_heads, -1) for x in parts)
-            return jax.vmap(attend_row)(*heads, segment).reshape(ids.size, -1)
+            q, k, v = (
+                x.astype(self.dtype).reshape(*ids.shape, config.num_heads, -1) for x in parts
+            )
+            return jax.vmap(attend_row)(q, k, v, segment).reshape(ids.size, -1)
 
         first = self.norm(x.reshape(ids.size, -1))
         last, _ = jax.lax.scan(lambda x, layer: (layer(x, attend), None), first, self.layers)

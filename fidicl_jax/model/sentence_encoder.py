@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field
 
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.model import runtime, sharding, weights
-from fidicl_jax.model.bert import KINDS, Bert, BertConfig
-from fidicl_jax.model.config import Activation
+from fidicl_jax.model.bert import Bert, BertConfig
+from fidicl_jax.model.config import ENCODER_TYPES, Activation
 from fidicl_jax.model.files import CONFIG, CheckpointFiles, locate, read_json, reading
 from fidicl_jax.model.tensors import list_tensors
 from fidicl_jax.model.tokenizer import TOKENIZER_CONFIG, TOKENIZER_JSON, tidy
@@ -30,10 +30,16 @@ _POOLINGS = {
     "cls": ("cls_token", lambda states: states[0]),
     "max": ("max_tokens", lambda states: states.max(0)),
     "mean": ("mean_tokens", lambda states: states.mean(0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda x: x.sum(0) / np.float32(len(x) ** 0.5)),
+    "mean_sqrt_len_tokens": (
+        "mean_sqrt_len_tokens",
+        lambda x: x.sum(0) / np.float32(len(x) ** 0.5),
+    ),
 }
 # E5's model cards ask for this before any text that is classified, but their files do not say so.
-_E5, _E5_PREFIX = re.compile(r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?"), "query: "
+_E5, _E5_PREFIX = (
+    re.compile(r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?"),
+    "query: ",
+)
 _CHARACTERS_A_TOKEN = 32  # more than any text averages, so a huge one need not be tokenised whole
 
 
@@ -62,7 +68,7 @@ class EncoderTokenizer:
         tokenizer.encode_special_tokens = True
         self.size, (self._first, self._last) = tokenizer.get_vocab_size(), tokenizer.encode("").ids
         unknown = getattr(tokenizer.model, "unk_token", None) or "<unk>"
-        self._unknown = tokenizer.token_to_id(unknown)
+        self.unknown: int = tokenizer.token_to_id(unknown) or 0
         added = tokenizer.get_added_tokens_decoder()
         # A Unigram vocabulary also holds these as ordinary pieces, which text could match.
         self._controls = {index for index, token in added.items() if token.special}
@@ -72,7 +78,7 @@ class EncoderTokenizer:
         self, text: str, most: int | None = None, *, keep_tail: bool = False
     ) -> tuple[Int[np.ndarray, " tokens"], bool]:
         """Returns the ids to encode, with at most `most` of the text's, and whether it was cut."""
-        room = min(self.limit - 2, self._prefix_size + (most or self.limit))
+        room = self.room(most)
         if len(text) > 2 * (reach := room * _CHARACTERS_A_TOKEN):
             text = f"{text[:reach]} {text[-reach:]}"
         ids = self._ids(self.prefix + text)
@@ -81,18 +87,27 @@ class EncoderTokenizer:
             ids = ids[: room - tail] + ids[len(ids) - tail :]
         return np.array([self._first, *ids, self._last], np.int32), is_cut
 
+    def room(self, most: int | None) -> int:
+        """Returns how many tokens may lie between the first and the last, the prefix included."""
+        return min(self.limit - 2, self._prefix_size + (most or self.limit))
+
+    def has_word(self, word: str) -> bool:
+        """Whether the vocabulary holds the word as one token."""
+        ids = self._ids(word)
+        return len(ids) == 1 and ids[0] != self.unknown
+
     def unknown_share(self, text: str) -> float:
         """Returns the share of characters, spaces aside, that become the unknown token."""
         text = tidy(text[: self.limit * _CHARACTERS_A_TOKEN])
         found = self._tokenizer.encode(text, add_special_tokens=False)
         spans = zip(found.ids, found.offsets, strict=True)
-        lost = sum(end - start for index, (start, end) in spans if index == self._unknown)
+        lost = sum(end - start for index, (start, end) in spans if index == self.unknown)
         return min(1.0, lost / max(1, len(text) - text.count(" ")))
 
     def _ids(self, text: str) -> list[int]:
         text = tidy(text.lower() if self._lower_case else text)
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        return [self._unknown if index in self._controls else index for index in ids]
+        return [self.unknown if index in self._controls else index for index in ids]
 
 
 @dataclass(frozen=True)
@@ -121,7 +136,7 @@ class SentenceEncoder:
 def is_encoder(files: CheckpointFiles) -> bool:
     """Whether the model's architecture is one that `load_encoder` reads."""
     path = files.find(CONFIG)
-    return path is not None and read_json(path).get("model_type") in KINDS
+    return path is not None and read_json(path).get("model_type") in ENCODER_TYPES
 
 
 def load_encoder(
@@ -159,6 +174,12 @@ def load_encoder(
     )
 
 
+def load_encoder_tokenizer(name: str) -> EncoderTokenizer:
+    """Loads an encoder's tokenizer, without fetching its weights."""
+    files = locate(name, cached=True)
+    return _read_tokenizer(files, _read_config(files))[0]
+
+
 def _optional(files: CheckpointFiles, name: str) -> dict[str, Any]:
     return read_json(path) if (path := files.find(name)) else {}
 
@@ -167,15 +188,17 @@ def _read_config(files: CheckpointFiles) -> BertConfig:
     if (path := files.find(CONFIG)) is None:
         raise files.lacks(CONFIG)
     saved = read_json(path)
-    if (kind := saved.get("model_type")) not in KINDS:
+    if (kind := saved.get("model_type")) not in ENCODER_TYPES:
         raise InputError(
             f"{files.name} has the architecture {quote(kind)}, and a sentence encoder must have "
-            f"one of these: {', '.join(KINDS)}"
+            f"one of these: {', '.join(ENCODER_TYPES)}"
         )
     if (positions := saved.get("position_embedding_type", "absolute")) != "absolute":
         raise InputError(f"{files.name} has {quote(positions)} positions; only absolute ones work")
     with reading(path):
         numbers = _Numbers.model_validate(saved)
+        if numbers.d_model % numbers.num_heads:
+            raise ValueError("num_attention_heads does not divide hidden_size")
         first = 0 if kind == "bert" else int(saved.get("pad_token_id", 1)) + 1
     return BertConfig(
         **numbers.model_dump(),
@@ -228,7 +251,9 @@ def _read_tokenizer(files: CheckpointFiles, config: BertConfig) -> tuple[Encoder
         if not prefix and _E5.fullmatch(files.name.rpartition("/")[2]):
             prefix = _E5_PREFIX
         most = config.positions - config.first_position
-        asked = own.get("max_seq_length") or _optional(files, TOKENIZER_CONFIG).get("model_max_length")
+        asked = own.get("max_seq_length") or _optional(files, TOKENIZER_CONFIG).get(
+            "model_max_length"
+        )
         limit, lower_case = int(min(asked or most, most)), bool(own.get("do_lower_case"))
         tokenizer = EncoderTokenizer(path, prefix, limit, lower_case=lower_case)
     if tokenizer.size > config.vocab_size:

@@ -16,8 +16,7 @@ from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, warn
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
-from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
+from fidicl_jax.model.loading import DEFAULT_MODEL
 from fidicl_jax.predict import pickling, storage
 from fidicl_jax.predict.fit_state import FitState
 from fidicl_jax.predict.inputs import (
@@ -29,6 +28,7 @@ from fidicl_jax.predict.inputs import (
     read_priors,
 )
 from fidicl_jax.predict.labels import WITHHELD, label_key
+from fidicl_jax.predict.models import NONE, ModelLoader
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
@@ -48,7 +48,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     other gives a warning until the next `fit`.
 
     Args:
-        model: a T5's name on the Hugging Face Hub, or its folder or URL.
+        model: a T5's name on the Hugging Face Hub, or its folder or URL. A sentence encoder here
+            is used alone, and `"none"` leaves just `embedding_column`.
         fusion: how to learn from the shots. `"auto"` is the method that the model was trained for,
             or else `"readout"`. It may also be `"zero-shot"`, a fusion method such as `"fid"`,
             `"finetune"`, `"t-few"`, or a name from `add_method` or `add_learner`.
@@ -67,18 +68,21 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         max_tokens: the most tokens of each text to read.
         keep_tail: whether a text that is cut keeps its end as well as its start.
         tuning: settings of `"finetune"` or `"t-few"`, such as `{"steps": 100}`.
+        encoder: a sentence encoder whose vectors join the T5's features, or `"none"`. With the
+            default model, `"auto"` chooses one by the shots' language; with another, it adds none.
+        embedding_column: the column, or key, of your own vectors. An input may then also be just
+            a vector, as in a 2-D array.
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns. They are sorted, unless
             `multi_label` is set and `choices` or a data frame gives their order.
         fusion_: the method in use, which is `"readout"` where `auto` chose that.
+        encoder_: the name of the sentence encoder in use, or None.
         self_check_: the readout's leave-one-out results, or None.
     """
 
     _fitted: FitState
-    _loaded: tuple[
-        tuple[str | Path, str], Checkpoint
-    ]  # the `model` and `dtype`, and what they gave
+    _loader: ModelLoader
     _unopened: dict[str, Any]  # the pickled state, in a process that cannot use it
 
     def __init__(
@@ -99,6 +103,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         max_tokens: int | None = None,
         keep_tail: bool = False,
         tuning: Mapping[str, Any] | None = None,
+        encoder: str | Path = "auto",
+        embedding_column: str | None = None,
     ) -> None:
         self.model = model
         self.fusion = fusion
@@ -115,23 +121,27 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.max_tokens = max_tokens
         self.keep_tail = keep_tail
         self.tuning = tuning
+        self.encoder = encoder
+        self.embedding_column = embedding_column
 
     @classmethod
     @runtime.compile_cache()
     def from_pretrained(cls, model: str | Path = DEFAULT_MODEL, **options: Any) -> Self:
         """Like the constructor, but loads the model (a Hub name, folder or URL) at once."""
         classifier = cls(model, **options)
-        classifier._checkpoint(classifier.model, classifier.dtype)
+        classifier._models().load(classifier.model, classifier.dtype)
         return classifier
 
     @runtime.compile_cache()
-    def fit(self, X: Inputs, y: Iterable[Any]) -> Self:
+    def fit(self, X: Inputs, y: Iterable[Any], unlabelled: Inputs | None = None) -> Self:
         """Learns from the rows that have a label, in place of any earlier shots.
 
         Args:
             X: the texts, or rows of the columns that `template` reads.
             y: a label for each row. With `multi_label`, a list of labels for each, or a table of
                 zeros and ones.
+            unlabelled: more inputs of the same kind, such as the queries. The readout refines its
+                fit on a sample of them, unless that predicts the left-out shots worse.
 
         Returns:
             The classifier itself.
@@ -141,7 +151,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """
         runtime.check_not_forked()
         with _LEARNING:
-            return self._fit(X, y, self.choices)
+            return self._fit(X, y, self.choices, unlabelled)
 
     @runtime.compile_cache()
     def partial_fit(
@@ -243,8 +253,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_clone__(self) -> Self:
         """Shares the loaded model, which nothing changes, so that each fold need not load it."""
         copy = super().__sklearn_clone__()
-        if hasattr(self, "_loaded"):
-            copy._loaded = self._loaded
+        if hasattr(self, "_loader"):
+            copy._loader = self._loader.copy()
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
@@ -252,8 +262,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if hasattr(self, "_unopened"):
             return self._unopened
         fitted = getattr(self, "_fitted", None)
-        is_loaded = hasattr(self, "_loaded") and self._loaded[0][0] == self.model
-        folder = self._loaded[1].name if is_loaded else None
+        folder = self._loader.loaded_name(self.model) if hasattr(self, "_loader") else None
         changed = fitted.differing(self._params()) if fitted else set()
         return pickling.to_state(self.get_params(), folder, fitted, changed)
 
@@ -269,7 +278,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             # So the error is left to the first use.
             self._unopened, self.classes_ = state, np.array(saved.class_values)
             return
-        self.model, predictor = pickled.restore(self._checkpoint)
+        self.model, predictor = pickled.restore(self._models())
         followed = {"threshold": saved.settings.threshold, "priors": saved.settings.priors}
         self._adopt(predictor, saved.class_values, self._params() | pickled.fitted_with | followed)
 
@@ -282,7 +291,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     @classmethod
     @runtime.compile_cache()
     def load(
-        cls, path: str | Path, *, model: str | Path | None = None, dtype: str = "auto"
+        cls,
+        path: str | Path,
+        *,
+        model: str | Path | None = None,
+        dtype: str = "auto",
+        encoder: str | Path = "auto",
     ) -> Self:
         """Returns the fitted classifier that `save` or `fidicl predict` wrote.
 
@@ -290,14 +304,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             path: its file, or the folder that holds `classifier.safetensors`.
             model: where the same weights are, if they have moved.
             dtype: the number type in which the model runs.
+            encoder: where the same sentence encoder is, if it has moved.
 
         Raises:
             InputError: the file is missing or damaged, or the model has other weights.
         """
         saved = storage.read_classifier(as_path(path))
-        prompt = saved.prompt
+        prompt, loader = saved.prompt, ModelLoader()
+        models = loader.restore(saved.pins, dtype, model, encoder)
         classifier = cls(
-            model or saved.model,
+            (model or saved.pins.name) if models.t5 else models.pins.name,
+            encoder=models.encoder.name if models.encoder else NONE,
+            embedding_column=prompt.embedding_column,
             choices=saved.class_values if saved.task.unshown or saved.task.multi_label else None,
             template=prompt.template,
             dtype=dtype,
@@ -307,15 +325,22 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             keep_tail=prompt.keep_tail,
             **vars(saved.settings),
         )
-        predictor = saved.restore(classifier._checkpoint(classifier.model, dtype))
-        return classifier._adopt(predictor, saved.class_values, classifier._params())
+        classifier._loader = loader
+        return classifier._adopt(saved.restore(models), saved.class_values, classifier._params())
 
-    def _fit(self, X: Inputs, y: Iterable[Any], classes: Iterable[Any] | None) -> Self:
+    def _fit(
+        self,
+        X: Inputs,
+        y: Iterable[Any],
+        classes: Iterable[Any] | None,
+        unlabelled: Inputs | None = None,
+    ) -> Self:
         prompt = replace(
             Prompt.of(self.template),
             wording=self._descriptions(),
             max_tokens=plain_number(self.max_tokens),
             keep_tail=bool(self.keep_tail),
+            embedding_column=self.embedding_column,
         )
         settings, several = self._settings(), self.multi_label
         choices, params = [] if classes is None else read_labels(classes, "choices"), self._params()
@@ -324,7 +349,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         task = FewShotTask.build(
             [*shots.values()], names, source=_SOURCE, multi_label=several, rows=[*shots]
         )
-        predictor = Predictor.fit(self._checkpoint(self.model, self.dtype), task, prompt, settings)
+        if unlabelled is not None:
+            task = task.with_unlabelled(read_items(unlabelled, prompt, "unlabelled row"))
+        encoder = NONE if self.encoder is None else self.encoder
+        models = self._models().for_task(task, self.model, encoder, self.dtype, settings.fusion)
+        predictor = Predictor.fit(models, task, prompt, settings)
         return self._adopt(predictor, task.values(choices + columns + values), params)
 
     def _descriptions(self) -> dict[str, str]:
@@ -389,15 +418,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def _adjust(self) -> None:
         fitted, params = self._fitted, self._params()
         changes = {name: params[name] for name in fitted.differing(params) & fitted.adjustable}
-        predictor = fitted.adjusted(changes, self._settings(check=False))
-        if "dtype" in changes and params["model"] == fitted.params["model"]:
-            self._loaded = (self.model, self.dtype), predictor.checkpoint
+        predictor = fitted.adjusted(changes, self._settings(check=False), self._models())
         self._adopt(predictor, fitted.values, fitted.params | changes)
 
-    def _checkpoint(self, model: str | Path, dtype: str) -> Checkpoint:
-        if not hasattr(self, "_loaded") or self._loaded[0] != (model, dtype):
-            self._loaded = (model, dtype), open_model(str(model), dtype)
-        return self._loaded[1]
+    def _models(self) -> ModelLoader:
+        if not hasattr(self, "_loader"):
+            self._loader = ModelLoader()
+        return self._loader
 
     def _adopt(self, predictor: Predictor, class_values: list[Any], params: dict[str, Any]) -> Self:
         """Makes `predictor` the current fit, and sets the public attributes from it."""
@@ -408,6 +435,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             predictor.warmup()
         self._fitted = FitState(predictor, class_values, order, params)
         self.classes_, self.fusion_ = values[order], predictor.settings.fusion
+        self.encoder_ = predictor.models.encoder and predictor.models.encoder.name
         self.self_check_ = predictor.self_check([*self._fitted.spellings.values()])
         return self
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from fidicl_jax.data.tables import ReadOptions
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.rows import RowReader
@@ -26,7 +27,7 @@ def seconds_per_query(checkpoint: Checkpoint, fusion: str) -> float:
     )
     task = FewShotTask(shots, tuple(sorted({shot.label for shot in shots})))
     settings = Settings(fusion=fusion, layout=record.layout, ensemble_rule=record.ensemble_rule)
-    predictor = Predictor(checkpoint, task, reader.prompt, settings)
+    predictor = Predictor(Models(checkpoint), task, reader.prompt, settings)
     list(predictor.predict(queries))
     start = time.perf_counter()
     list(predictor.predict(queries))

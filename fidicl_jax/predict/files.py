@@ -1,6 +1,7 @@
 """`predict_file`: from users' files to a classifier, and from that to a file of predictions."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,23 +18,26 @@ from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, READOUT
 from fidicl_jax.io.atomic import check_writable
 from fidicl_jax.io.checked import check
-from fidicl_jax.io.outputs import check_distinct, claimed
+from fidicl_jax.io.outputs import check_distinct, claimed, sidecar
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.io.progress import shown
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.hardware import Hardware
-from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
+from fidicl_jax.model.loading import DEFAULT_MODEL
+from fidicl_jax.predict import fast as students
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.answers import Answerer, check_generates
+from fidicl_jax.predict.estimate import estimate_job
 from fidicl_jax.predict.inputs import plain_number, read_labels, read_priors
+from fidicl_jax.predict.models import NONE, ModelLoader
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.records import OnRow, answer_table, classify_table
+from fidicl_jax.predict.records import OnRow, answer_table, check_rows, classify_table
 from fidicl_jax.predict.rows import LabelledRows, RowReader, read_descriptions
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.summary import PredictionSummary
-from fidicl_jax.predict.task import FewShotTask
+from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +49,22 @@ _FITTING = (
 _GENERATING = ("beams", "max_new_tokens")
 _CLASSIFYING = (
     *("choices", "choices_column", "classifier", "save_classifier", "descriptions", "top"),
-    *("threshold", "priors", "multi_label", "explain", "length_normalize"),
+    *("threshold", "priors", "multi_label", "explain", "length_normalize", "encoder"),
+    *("embedding_column", "unlabelled", "fast", "agreement", "estimate"),
 )
 # `Settings`, `Search`, `Hardware` and `Prompt` check the other arguments.
 _TYPES: dict[str, TypeAdapter[Any]] = {
     **dict.fromkeys(
         ["queries", "support", "add", "descriptions", "template"], TypeAdapter(str | Path)
     ),
-    **dict.fromkeys(["dtype", "separator", "encoding", "format"], TypeAdapter(str)),
+    **dict.fromkeys(
+        ["dtype", "separator", "encoding", "format", "embedding_column"], TypeAdapter(str)
+    ),
+    **dict.fromkeys(["unlabelled", "encoder"], TypeAdapter(str | Path)),
+    "shard": TypeAdapter(tuple[int, int]),
     "tuning": TypeAdapter(Mapping[str, Any]),
     "on_row": TypeAdapter(Callable[..., Any]),
-    "length_normalize": TypeAdapter(bool),
+    **dict.fromkeys(["length_normalize", "fast", "estimate"], TypeAdapter(bool)),
     **dict.fromkeys(["limit", "top", "explain"], TypeAdapter(PositiveInt)),
     **dict.fromkeys(["columns", "query_columns"], TypeAdapter(Sequence[str])),
     **dict.fromkeys(["multi_label", "keep_tail", "generate", "quoting"], TypeAdapter(bool)),
@@ -73,7 +82,13 @@ def predict_file(
     descriptions: str | Path | None = None,
     limit: int | None = None,
     top: int | None = None,
+    shard: tuple[int, int] | None = None,
+    unlabelled: str | Path | None = None,
+    fast: bool | None = None,
+    agreement: float | None = None,
+    estimate: bool = False,
     model: str | Path | Checkpoint | None = None,
+    encoder: str | Path | None = None,
     dtype: str | None = None,
     fusion: str | None = None,
     template: str | Path | None = None,
@@ -94,6 +109,7 @@ def predict_file(
     text_column: str | None = None,
     label_column: str | None = None,
     choices_column: str | None = None,
+    embedding_column: str | None = None,
     columns: Sequence[str] | None = None,
     query_columns: Sequence[str] | None = None,
     format: str | None = None,
@@ -127,8 +143,21 @@ def predict_file(
             description in place of its name.
         limit: reads only this many rows of `queries`.
         top: keeps only this many of a row's likeliest choices in `scores` and `probabilities`.
+        shard: `(3, 16)` classifies the third of 16 runs of consecutive rows. The shards' outputs,
+            in order, are the whole job's.
+        unlabelled: a file of rows like the queries, or the queries' own. The readout refines its
+            fit on a sample of them, unless that predicts the left-out shots worse.
+        fast: has the classifier label a sample of `queries` for a quick student, which sends only
+            its doubtful rows back. It adds the column `answered_by`. By default, a saved
+            classifier uses the student that it was saved with; False goes without.
+        agreement: the share of rows on which `fast` is to agree with the full classifier. The
+            default is 0.95.
+        estimate: only times a sample of the rows, and writes nothing but `save_classifier`.
         model: a Hub name, a folder, a URL, or a checkpoint from `load_checkpoint`, which keeps its
-            float type and devices. The default is `classifier`'s model, or google/flan-t5-base.
+            float type and devices. The default is `classifier`'s model, or google/flan-t5-base. A
+            sentence encoder here is used alone, and "none" leaves just `embedding_column`.
+        encoder: a sentence encoder whose vectors join the T5's features, or "none". By default,
+            one is chosen by the shots' language for the default model, and none for another.
         dtype: "auto" (the default), "float32", "bfloat16" or "int8".
         fusion: the method, such as "readout", "fid", "zero-shot" or a name from `add_learner`. The
             default, "auto", is the one that the model was trained for, or else the readout.
@@ -150,6 +179,8 @@ def predict_file(
         text_column: the default is "text" or "input".
         label_column: the default is "label" or "target".
         choices_column: a column with each row's own list of choices. The default is "choices".
+        embedding_column: a column of your own vectors, which the readout reads in place of an
+            encoder's. The text is then optional.
         columns: the columns' names, for files with no header.
         query_columns: the same, for `queries` alone.
         format: such as "jsonl", for standard input or a misnamed file.
@@ -174,6 +205,7 @@ def predict_file(
     """
     # All that can be checked without the model comes first, as loading it is slow.
     _check_arguments(dict(locals()))
+    began = time.perf_counter()
     settings = Settings(
         fusion=fusion or AUTO,
         layout=layout,
@@ -189,15 +221,15 @@ def predict_file(
     if explain and settings.fusion not in (AUTO, READOUT):
         raise InputError(f"only the readout explains itself, not {settings.fusion}")
     search = Search(**_without_none(beams=beams, max_new_tokens=max_new_tokens))
-    hardware = Hardware(fsdp=fsdp, tensor=tensor, attention=attention)
-    load_model = partial(_load_model, model, dtype or "auto", hardware)
+    loader = ModelLoader(Hardware(fsdp=fsdp, tensor=tensor, attention=attention))
+    dtype, encoder = dtype or AUTO, encoder or AUTO
 
     output, save_classifier, classifier = (
         None if name is None else as_path(name) for name in (output, save_classifier, classifier)
     )
-    shots_file, queries, descriptions = (
+    shots_file, queries, descriptions, unlabelled = (
         None if name is None else Path(name)
-        for name in (add if support is None else support, queries, descriptions)
+        for name in (add if support is None else support, queries, descriptions, unlabelled)
     )
     reading = partial(ReadOptions, encoding=encoding, separator=separator, quoting=quoting)
     # Where one file is standard input, `format` is for that one, and the other goes by its name.
@@ -211,7 +243,9 @@ def predict_file(
     )
 
     inputs = [shots_file, queries, descriptions, template]
-    guard = _guard_files(output, save_classifier, classifier, inputs, extending=bool(add))
+    inputs += [] if unlabelled == queries else [unlabelled]
+    is_extended = bool(add or unlabelled or fast)
+    guard = _guard_files(output, save_classifier, classifier, inputs, extending=is_extended)
     with guard, runtime.compile_cache(), shown(progress):
         saved = storage.read_classifier(classifier) if classifier else None
         if saved:
@@ -220,33 +254,72 @@ def predict_file(
             prompt = replace(Prompt.of(template), max_tokens=max_tokens, keep_tail=keep_tail)
             classes = () if choices is None else (*map(as_text, read_labels(choices, "choices")),)
         prompt = prompt.with_columns(text_column, label_column)
-        reader = RowReader(prompt, choices_column, multi_label, verbatim=generate)
+        if embedding_column:
+            if saved and not prompt.embedding_column:
+                raise InputError("--embedding-column cannot change a saved classifier")
+            prompt = replace(prompt, embedding_column=embedding_column)
+        needs_text = bool(saved and (saved.pins.t5 or saved.pins.encoder))
+        reader = RowReader(prompt, choices_column, multi_label, generate, needs_text=needs_text)
         wording = read_descriptions(descriptions, encoding) if descriptions else {}
         labelled = LabelledRows("--choices", {}, classes)
         if shots_file:
             labelled, reader = reader.support(shots_file, shot_options, classes)
-        table = None
+        table, others = None, None
         if queries:
             table = reader.open(queries, query_options, labelled=False, limit=limit)
+        if unlabelled:
+            options = replace(query_options, format=format if unlabelled == STDIN else None)
+            same = table if unlabelled == queries else None
+            others = reader.items(same or reader.open(unlabelled, options, labelled=False))
+        if table is not None and shard:
+            table = table.shard(*shard)
 
         if generate and table is not None:
-            shots = list(labelled.shots.values())
-            answerer = Answerer(load_model(), shots, reader.prompt, settings, search)
+            shots, checkpoint = [*labelled.shots.values()], loader.t5(model or DEFAULT_MODEL, dtype)
+            answerer = Answerer(checkpoint, shots, reader.prompt, settings, search)
             return answer_table(answerer, reader, table, output, on_row)
         if saved:
-            checkpoint = load_model(default=saved.model)
-            predictor = _restore(saved, str(classifier), checkpoint, settings, labelled, wording)
+            moved = encoder if saved.pins.encoder or saved.pins.student or not fast else AUTO
+            predictor = saved.restore(loader.restore(saved.pins, dtype, model, moved))
+            log.info("Using %s: %s was fitted with it.", predictor.settings.fusion, classifier)
+            if fast is False or agreement:
+                predictor = predictor.without_student()
+            predictor = _changed(predictor, settings, labelled, others, wording)
         else:
             task = _new_task(labelled, table, wording, settings, multi_label=multi_label)
+            task = task if others is None else task.with_unlabelled(others)
+            # With another method than the readout, an encoder can only be meant for the student.
+            is_students = (fast or estimate) and settings.fusion not in (AUTO, READOUT)
+            own = NONE if is_students else encoder
+            models = loader.for_task(task, model or DEFAULT_MODEL, own, dtype, settings.fusion)
             prompt = replace(reader.prompt, wording=wording)
-            predictor = Predictor.fit(load_model(), task, prompt, settings)
+            predictor = Predictor.fit(models, task, prompt, settings)
+
+        def teach(rows: int, journalled: Path | None = None) -> Predictor:
+            assert table is not None
+            sample = students.sample_for_student(predictor, reader, table.whole, rows)
+            wanted = agreement or students.AGREEMENT
+            return students.with_student(predictor, loader, encoder, sample, wanted, journalled)
+
+        summary, spent = PredictionSummary(), time.perf_counter() - began
+        if fast and table is not None and not (estimate or predictor.student):
+            check_rows(predictor, reader, table.whole)
+            predictor = teach(students.taught_rows(table.length), output or save_classifier)
         if save_classifier:
             values = predictor.task.values(saved.class_values if saved else ())
             storage.save_classifier(save_classifier, predictor, values)
             log.info("Saved the classifier to %s.", save_classifier)
-        if table is None:
-            return PredictionSummary()
-        return classify_table(predictor, reader, table, output, top, explain or 0, on_row)
+        if table is not None and estimate:
+            found = estimate_job(
+                predictor, reader, table, teach, spent=spent, top=top, is_thorough=bool(fast)
+            )
+            return PredictionSummary(rows=len(table), estimate=found)
+        if table is not None:
+            how: dict[str, Any] = {"top": top, "explain": explain or 0, "fast": bool(fast)}
+            summary = classify_table(predictor, reader, table, output, on_row, **how)
+        if fast and (journalled := output or save_classifier):
+            sidecar(journalled, students.SAMPLE_JOURNAL).unlink(missing_ok=True)
+        return summary
 
 
 def _new_task(
@@ -274,35 +347,26 @@ def _new_task(
     return task
 
 
-def _restore(
-    saved: storage.Saved,
-    name: str,
-    checkpoint: Checkpoint,
+def _changed(
+    saved: Predictor,
     asked: Settings,
     added: LabelledRows,
+    unlabelled: Iterable[Item] | None,
     descriptions: Mapping[str, str],
 ) -> Predictor:
-    """Opens a saved classifier with the threshold and priors asked for, and adds any new shots."""
+    """Returns a saved classifier with the threshold and priors asked for, and any new rows."""
     # With new shots the priors come last, since they may name classes that it lacks so far.
     changes = _without_none(threshold=asked.threshold, priors=None if added.shots else asked.priors)
-    predictor = saved._replace(settings=replace(saved.settings, **changes)).restore(checkpoint)
-    log.info("Using %s: %s was fitted with it.", predictor.settings.fusion, name)
-    if not added.shots:
+    settings = replace(saved.settings, **changes)
+    predictor, task = saved.with_decision_rule(settings.threshold, settings.priors), saved.task
+    if added.shots:
+        task = task.extended([*added.shots.values()], added.source, rows=[*added.shots])
+    if unlabelled is not None:
+        task = task.with_unlabelled(unlabelled)
+    if task is saved.task:
         predictor.report()
         return predictor
-    task = predictor.task.extended([*added.shots.values()], added.source, rows=[*added.shots])
     return predictor.extended(task, descriptions, asked.priors)
-
-
-def _load_model(
-    model: str | Path | Checkpoint | None,
-    dtype: str,
-    hardware: Hardware,
-    default: str = DEFAULT_MODEL,
-) -> Checkpoint:
-    if isinstance(model, Checkpoint):
-        return model
-    return open_model(str(model or default), dtype, hardware)
 
 
 def _check_arguments(arguments: Mapping[str, Any]) -> None:
@@ -324,6 +388,15 @@ def _check_arguments(arguments: Mapping[str, Any]) -> None:
         refuse(_GENERATING, "needs --generate")
     if "queries" not in given and ("output" in given or "save_classifier" not in given):
         raise InputError("give the rows to classify with --queries")
+    if "queries" not in given:
+        refuse(["shard", "estimate", *["fast"] * bool(arguments["fast"])], "needs --queries")
+    if arguments["fast"]:
+        refuse(["explain"], "does not go with --fast, whose student cannot explain itself")
+    if "agreement" in given:
+        students.check_agreement(plain_number(arguments["agreement"]))
+        refuse(["agreement"] * (not (arguments["fast"] or arguments["estimate"])), "needs --fast")
+    if "shard" in given and not 1 <= arguments["shard"][0] <= arguments["shard"][1]:
+        raise InputError("there is no shard {}/{}: shards count from 1".format(*arguments["shard"]))
     if "classifier" not in given:
         refuse(["add"], "adds to a saved classifier; name one with --classifier")
     else:

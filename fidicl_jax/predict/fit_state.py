@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from fidicl_jax.model.loading import open_model
-from fidicl_jax.predict import storage
+from fidicl_jax.model.record import Record
 from fidicl_jax.predict.inputs import Inputs, read_items
+from fidicl_jax.predict.models import ModelLoader
 from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.settings import Settings
@@ -43,7 +43,9 @@ class FitState(NamedTuple):
         """Yields a prediction for each input, or None for an empty one."""
         return self.predictor.predict(read_items(X, self.predictor.prompt, "query"), explain)
 
-    def adjusted(self, changes: Mapping[str, Any], asked: Settings) -> Predictor:
+    def adjusted(
+        self, changes: Mapping[str, Any], asked: Settings, loader: ModelLoader
+    ) -> Predictor:
         """Returns the predictor under `changes` to adjustable arguments, which `asked` includes."""
         old = self.predictor
         # Arguments that wait for a new fit are not checked yet.
@@ -52,13 +54,13 @@ class FitState(NamedTuple):
         predictor = old.with_decision_rule(asked.threshold, asked.priors)
         if changes.keys() <= {"threshold", "priors"}:
             return predictor
-        checkpoint = old.checkpoint
+        models = predictor.models
         if "dtype" in changes:
-            checkpoint = open_model(checkpoint.name, changes["dtype"])
-            storage.check_same_model(checkpoint, old.checkpoint.fingerprint, checkpoint.name)
+            models = loader.restore(models.pins, changes["dtype"])
+        own = models.t5.record if models.t5 else Record()
         scoring = {
-            name: getattr(checkpoint.record if changes[name] is None else asked, name)
+            name: getattr(own if changes[name] is None else asked, name)
             for name in changes.keys() & {"ensemble_rule", "length_normalize"}
         }
         settings = replace(predictor.settings, **scoring)
-        return Predictor(checkpoint, old.task, old.prompt, settings, predictor.fitted.state())
+        return Predictor(models, old.task, old.prompt, settings, predictor.fitted.state())

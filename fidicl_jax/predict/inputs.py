@@ -16,6 +16,7 @@ from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.predict.labels import flag_classes, flagged, one_label
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.task import Item, check_shot_count
+from fidicl_jax.predict.vectors import read_vector
 
 Inputs = Iterable[str | Mapping[str, Any]]
 _LISTS = (list, tuple, set, frozenset)
@@ -109,7 +110,9 @@ def read_label_sets(
 def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
     """Yields an item for each text. `kind` is "shot" or "query", for messages."""
     rows, columns = _rows(texts, "texts"), _columns(texts)
-    if columns and len(columns) == 1 and prompt.fields == ["text"]:
+    if embedding := prompt.embedding_column:  # a row of numbers is a vector with no text
+        rows = ({embedding: row} if isinstance(row, list | tuple) else row for row in rows)
+    elif columns and len(columns) == 1 and prompt.fields == ["text"]:
         rows = ({"text": cell} for row in rows for cell in row.values())
     for number, row in enumerate(map(_only, rows), 1):
         where = f"{kind} {number}"
@@ -122,11 +125,17 @@ def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
             prompt.warn_of_second_text(where, "text" if "text" in cells else "input", cells)
         if "input" in cells:
             cells.setdefault("text", cells["input"])
+        vector = None
+        if embedding:
+            if name_key(embedding) not in cells:
+                raise InputError(f"{where} has no {quote(embedding)}, which holds its vector")
+            vector = read_vector(_plain(cells[name_key(embedding)]), where)
+            cells.setdefault("text", None)
         if missing := [name for name in prompt.fields if name_key(name) not in cells]:
             raise InputError(f"{where} has no {quote(missing[0])}, which the prompt reads")
         fields = prompt.read({name: _plain(cells[name_key(name)]) for name in prompt.fields}, where)
         check_row_size(where, sum(len(str(value)) for value in fields.values()))
-        yield Item(where, fields)
+        yield Item(where, fields, vector=vector)
 
 
 def read_answered(pairs: Iterable[Any], prompt: Prompt) -> list[Item]:

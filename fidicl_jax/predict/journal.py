@@ -33,6 +33,7 @@ def predict_rows(
     identity: bytes,
     to_cells: Callable[[RowRecord], RowRecord] = dict,
     on_row: Callable[[Row, Item, RowRecord], object] | None = None,
+    announce: bool = True,
 ) -> None:
     """Runs `predict` over a table, and writes each row to `output` with `columns` added.
 
@@ -46,6 +47,7 @@ def predict_rows(
         to_cells: turns a record into cells, by column name. A missing cell is left empty.
         on_row: is called for every row in order, resumed ones too. With no output, that is as
             soon as the row is predicted.
+        announce: whether to tell the user that the output was written.
     """
 
     def predicted(start: int) -> Generator[tuple[RowRecord, Item], None, None]:
@@ -69,15 +71,15 @@ def predict_rows(
                 on_row(row, item, record)
     if journal:
         journal.path.unlink(missing_ok=True)
-        log.info("Wrote %s.", output)
+        log.log(logging.INFO if announce else logging.DEBUG, "Wrote %s.", output)
 
 
 class Journal:
     """The records so far, one a line. A line starts with a hash of the row, record and identity."""
 
-    def __init__(self, output: Path, identity: bytes) -> None:
+    def __init__(self, output: Path, identity: bytes, kind: str = "resume") -> None:
         self._key = hashlib.blake2s(identity).digest()
-        self.path = sidecar(output, "resume")
+        self.path = sidecar(output, kind)
 
     def resume(self, items: Iterable[Item]) -> int:
         """Returns how many leading items are done, and drops the lines from the first stale one."""
@@ -108,6 +110,7 @@ class Journal:
 
     def _stamp(self, item: Item, text: bytes) -> bytes:
         row = json.dumps([item.fields, item.choices], default=str).encode()
+        row += b"" if item.vector is None else item.vector.tobytes()
         digest = hashlib.blake2s(row + text, key=self._key, digest_size=_STAMP_CHARACTERS // 2)
         return digest.hexdigest().encode()
 

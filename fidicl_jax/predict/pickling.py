@@ -1,15 +1,14 @@
 """A `FewShotClassifier` as a pickle, which joblib needs: plain values and a saved classifier."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.model.loading import open_model
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.fit_state import FitState
+from fidicl_jax.predict.models import ModelLoader
 from fidicl_jax.predict.predictor import Predictor
 
 
@@ -44,27 +43,26 @@ class PickledState:
         self.fitted_with: dict[str, Any] = self.params.pop("fitted_with", {})
         self.saved = storage.from_bytes(stored, "the classifier") if stored else None
         self._given = self.params["model"]
-        folder = folder or (self.saved.model if self.saved and not self.fitted_with else "")
+        folder = folder or (self.saved.pins.name if self.saved and not self.fitted_with else "")
         # A relative path means another folder here, unless the model has moved with the program.
         if Path(folder).is_absolute() and Path(folder).is_dir():
             self.params["model"] = self._given if folder == _absolute(self._given) else folder
 
-    def restore(
-        self, load: Callable[[str | Path, str], Checkpoint]
-    ) -> tuple[str | Path, Predictor]:
-        """Returns the `model` argument to use, and the predictor. `load` takes a dtype too."""
+    def restore(self, loader: ModelLoader) -> tuple[str | Path, Predictor]:
+        """Returns the `model` argument to use, and the predictor."""
         saved, model = self.saved, self.params["model"]
         assert saved
         dtype = self.fitted_with.get("dtype", self.params["dtype"])
-        if "model" in self.fitted_with:
-            return model, saved.restore(open_model(saved.model, dtype))
+        # An argument may name a T5 that the fit left out, as it could not read the shots.
+        if "model" in self.fitted_with or not saved.pins.t5:
+            return model, saved.restore(loader.restore(saved.pins, dtype))
         try:
-            return model, saved.restore(load(model, dtype))
+            return model, saved.restore(loader.restore(saved.pins, dtype, model))
         except InputError:
             # The first folder may hold other weights by now, and a copy the right ones.
             if model == self._given or not os.path.isdir(self._given):  # noqa: PTH112
                 raise
-            return self._given, saved.restore(load(self._given, dtype))
+            return self._given, saved.restore(loader.restore(saved.pins, dtype, self._given))
 
 
 def _absolute(folder: str | Path) -> str:

@@ -18,6 +18,7 @@ class Prediction(NamedTuple):
     threshold: float | None = None
     explanation: Sequence[dict[str, Any]] = ()
     fits_no_class: bool = False
+    by_student: bool = False
 
     @property
     def probabilities(self) -> Scores:

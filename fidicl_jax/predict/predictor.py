@@ -4,18 +4,23 @@ import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import tee
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError, quote, warn
-from fidicl_jax.fusion.methods import AUTO
-from fidicl_jax.learners.base import State, SupportSet
-from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.fusion.methods import AUTO, READOUT
+from fidicl_jax.learners.base import Fitted, State, SupportSet
+from fidicl_jax.learners.readout.features import EncoderSource, OwnVectors, VectorSource
+from fidicl_jax.learners.student import PREFIX, Cascade, Probabilities, Rule, Student, fit_student
+from fidicl_jax.model.sentence_encoder import SentenceEncoder
+from fidicl_jax.predict.duplicates import score_once
+from fidicl_jax.predict.examples import ExampleMaker
+from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.prediction import Prediction
-from fidicl_jax.predict.prompt import Prompt, Prompter, Tally
+from fidicl_jax.predict.prompt import Prompt, Tally
 from fidicl_jax.predict.repeats import warn_of_repeats
 from fidicl_jax.predict.self_check import SelfCheck, self_check
 from fidicl_jax.predict.settings import Settings
@@ -37,38 +42,47 @@ class Predictor:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        models: Models,
         task: FewShotTask,
         prompt: Prompt,
         resolved: Settings,
         state: State | None = None,
     ) -> None:
         """Learns from the shots, unless `state` holds the result of that already."""
-        self.checkpoint, self.task, self.prompt, self.settings = checkpoint, task, prompt, resolved
-        self.learner, tokenizer = resolved.make_learner(checkpoint), checkpoint.tokenizer
-        self._prompter = Prompter(prompt, tokenizer, self.learner.layout, self.learner.method)
-        worded = (prompt.wording.get(name, name) for name in task.classes)
-        if lost := [name for name in worded if tokenizer.unknown_share(name) > 0.5]:
-            warn(f"the label {quote(lost[0])} is unknown to the tokenizer, and so to the model")
+        self.models, self.task, self.prompt, self.settings = models, task, prompt, resolved
+        self.learner, state = resolved.make_learner(models, task), state or {}
+        self._maker = ExampleMaker(prompt, models, self.learner)
+        if models.t5 and not models.encoder:
+            worded = (prompt.wording.get(name, name) for name in task.classes)
+            if lost := [name for name in worded if models.t5.tokenizer.unknown_share(name) > 0.5]:
+                warn(f"the label {quote(lost[0])} is unknown to the tokenizer, and so to the model")
         supports, log_priors = SupportSet(self._tokenize_shots), resolved.log_priors(task)
         if self.learner.has_fixed_classes:
-            classes = self._prompter.answers(task.classes)
             supports = SupportSet(
-                self._tokenize_shots, classes, task.label_table, task.multi_label, log_priors
+                self._tokenize_shots,
+                self._maker.answers(task.classes),
+                task.label_table,
+                task.multi_label,
+                log_priors,
+                self._maker.name_sentences(task.classes),
+                lambda: self._examples(task.unlabelled),
             )
-        self.fitted = self.learner.fit(supports, state or {})
+        own = {name: array for name, array in state.items() if not name.startswith(PREFIX)}
+        self.fitted = self.learner.fit(supports, own)
+        if len(own) < len(state):
+            self.fitted = self._cascade(Student.from_state(state))
         self.is_warm = False
 
     @classmethod
     def fit(
-        cls, checkpoint: Checkpoint, task: FewShotTask, prompt: Prompt, settings: Settings
+        cls, models: Models, task: FewShotTask, prompt: Prompt, settings: Settings
     ) -> "Predictor":
         """Resolves the settings, suits the prompt to the learner, fits it, and logs a report."""
-        resolved = settings.resolve(checkpoint, task)
+        resolved = settings.resolve(models, task)
         # The descriptions are keyed anew, by the classes' own spelling.
         described = replace(prompt, wording={}).with_descriptions(task, prompt.wording)
-        suited = described.for_learner(resolved.fusion, task.classes)
-        return cls(checkpoint, task, suited, resolved)._report_new_fit()
+        suited = _suited(described, resolved, task, models)
+        return cls(models, task, suited, resolved)._report_new_fit()
 
     def extended(
         self,
@@ -76,36 +90,75 @@ class Predictor:
         descriptions: Mapping[str, str],
         priors: Mapping[str, float] | str | None,
     ) -> "Predictor":
-        """Fits to `task`, which is its own with more shots, and reuses what the learner can."""
+        """Fits to `task`, which is its own with more rows, and reuses what the learner can."""
+        if self.student:
+            return self._dropping_student().extended(task, descriptions, priors)
         settings = replace(self.settings, priors=self.settings.priors if priors is None else priors)
         if not self.task.shots:
-            settings = replace(settings, fusion=AUTO).resolve(self.checkpoint, task)
-        prompt = self.prompt.with_descriptions(task, descriptions).for_learner(
-            settings.fusion, task.classes
-        )
-        old = self._prompter
-        new = Prompter(prompt, old.tokenizer, old.layout, old.method)
+            settings = replace(settings, fusion=AUTO).resolve(self.models, task)
+        if task.unlabelled and settings.fusion != READOUT:
+            raise InputError(f"only the readout learns from unlabelled rows, not {settings.fusion}")
+        described = self.prompt.with_descriptions(task, descriptions)
+        prompt = _suited(described, settings, task, self.models)
+        new = ExampleMaker(prompt, self.models, self.learner)
 
         def old_and_new(shot: Item) -> tuple[Example, Example]:
-            before = old.example(shot, self.task.classes, Tally())
+            before = self._maker.example(shot, self.task.classes, Tally())
             after = new.example(shot, task.classes, Tally())
             assert before and after
             return before, after
 
-        state = self.fitted.state_to_extend(map(old_and_new, self.task.shots))
-        return Predictor(self.checkpoint, task, prompt, settings, state)._report_new_fit()
+        is_same = [i.key for i in task.unlabelled] == [i.key for i in self.task.unlabelled]
+        pairs = map(old_and_new, self.task.shots)
+        state = self.fitted.state_to_extend(pairs, same_unlabelled=is_same)
+        return Predictor(self.models, task, prompt, settings, state)._report_new_fit()
 
     def with_decision_rule(
         self, threshold: float | None, priors: Mapping[str, float] | str | None
     ) -> "Predictor":
         """Returns a copy with another threshold and priors. It shares what is compiled."""
         settings = replace(self.settings, threshold=threshold, priors=priors)
-        fitted = self.fitted.with_priors(settings.log_priors(self.task))
+        if settings == self.settings:
+            return self
+        other = copy.copy(self._dropping_student() if self.student else self)
+        fitted = other.fitted.with_priors(settings.log_priors(self.task))
         if fitted is None:
-            return Predictor(self.checkpoint, self.task, self.prompt, settings)
-        other = copy.copy(self)
+            return Predictor(other.models, self.task, self.prompt, settings)
         other.settings, other.fitted = settings, fitted
         return other
+
+    @property
+    def student(self) -> Student | None:
+        return self.fitted.student if isinstance(self.fitted, Cascade) else None
+
+    def with_student(
+        self,
+        encoder: SentenceEncoder | None,
+        items: Sequence[Item],
+        taught: Probabilities,
+        agreement: float,
+    ) -> "Predictor":
+        """Returns a copy with a student, which reads `encoder`'s vectors or else the user's.
+
+        Args:
+            items: the rows to learn from, none of which is empty.
+            taught: this predictor's probabilities for them.
+            agreement: the share of rows on which the copy is to agree with this predictor.
+        """
+        other = self._copy(encoder, self.fitted)
+        vectors = other._student_source().vectors(other._examples(items))
+        other.fitted = other._cascade(fit_student(vectors, taught, self._rule, agreement))
+        return other
+
+    def without_student(self) -> "Predictor":
+        fitted = self.fitted
+        return self._copy(None, fitted.teacher) if isinstance(fitted, Cascade) else self
+
+    def student_alone(self) -> "Predictor":
+        """Returns a copy whose student sends no row back, for timing it."""
+        assert isinstance(self.fitted, Cascade)
+        sure = self.fitted.student._replace(least_margin=np.zeros(1))
+        return self._copy(self.models.student, replace(self.fitted, student=sure))
 
     def self_check(self, names: Sequence[str]) -> SelfCheck | None:
         """Returns the leave-one-out results, if the learner has them, under these class names."""
@@ -117,7 +170,9 @@ class Predictor:
         )
 
     def report(self) -> None:
-        """Logs the self-check, if the learner has one."""
+        """Logs what the fit decided, and the self-check if the learner has one."""
+        for note in self.fitted.notes():
+            log.info("%s", note)
         if (held_out := self.fitted.leave_one_out()) is None:
             return
         if check := self.self_check(self.task.classes):
@@ -143,37 +198,66 @@ class Predictor:
         """Raises an `InputError` if `predict` could not explain its predictions."""
         self.fitted.check_explains(self.settings.fusion)
 
-    def predict(self, items: Iterable[Item], explain: int = 0) -> Iterator[Prediction | None]:
+    def predict(
+        self, items: Iterable[Item], explain: int = 0, tally: Tally | None = None
+    ) -> Iterator[Prediction | None]:
         """Yields a prediction for each item, in order, or None where it has no text.
 
-        Each is explained by the `explain` shots that counted most.
+        Each is explained by the `explain` shots that counted most. Rows that were empty or cut are
+        counted in `tally`, or without one are warned of.
         """
         if explain:
             self.check_explains()
-        tally, threshold = Tally(), self.settings.threshold
-        ahead, behind = tee(self._query(item, tally) for item in items)
-        examples = (query.example for query in ahead if query.example)
-        results = self.fitted.score(examples, explain=bool(explain), find_outliers=bool(threshold))
-        for query in behind:
-            if query.example is None:
+        counts, threshold = Tally() if tally is None else tally, self.settings.threshold
+        score = partial(self.fitted.score, explain=bool(explain), find_outliers=bool(threshold))
+        queries = (self._query(item, counts) for item in items)
+        for scored, query in score_once(score, ((query.example, query) for query in queries)):
+            if scored is None:
                 yield None
                 continue
-            scores, shot_weights, is_outlier = next(results)
+            weights = scored.shot_weights
             yield Prediction(
                 query.choices,
-                scores[query.columns],
+                scored.scores[query.columns],
                 self.task.multi_label,
                 threshold,
-                explanation=[] if shot_weights is None else self._top_shots(shot_weights, explain),
-                fits_no_class=is_outlier,
+                explanation=[] if weights is None else self._top_shots(weights, explain),
+                fits_no_class=scored.is_outlier,
+                by_student=scored.by_student,
             )
-        next(results, None)  # lets the scorer end, which is when a user's is checked for extra rows
-        tally.report("queries", self._prompter.text_limit)
+        if tally is None:
+            counts.report("queries", self._maker.text_limit)
 
     def warmup(self) -> None:
         """Compiles every program that a query with the task's classes can need."""
-        self.fitted.warmup(self._prompter.longest(self.task.classes))
+        self.fitted.warmup(self._maker.longest(self.task.classes))
         self.is_warm = True
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule(self.task.multi_label, self.settings.threshold)
+
+    def _copy(self, encoder: SentenceEncoder | None, fitted: Fitted) -> "Predictor":
+        """Returns a copy with another fit, whose student reads `encoder`."""
+        other = copy.copy(self)
+        other.models, other.fitted = self.models._replace(student=encoder), fitted
+        other._maker = ExampleMaker(self.prompt, other.models, self.learner)
+        return other
+
+    def _student_source(self) -> VectorSource:
+        encoder = self.models.student
+        return EncoderSource(encoder) if encoder else OwnVectors(self.task.vector_width)
+
+    def _cascade(self, found: Student) -> Fitted:
+        classes = self._maker.answers(self.task.classes)
+        return Cascade(self.fitted, found, self._student_source(), classes, self._rule)
+
+    def _dropping_student(self) -> "Predictor":
+        warn("the student imitated the classifier as it was, so it is dropped; use --fast again")
+        return self.without_student()
+
+    def _examples(self, items: Iterable[Item]) -> list[Example]:
+        return [example for item in items if (example := self._query(item, Tally()).example)]
 
     def _report_new_fit(self) -> "Predictor":
         if self.learner.has_fixed_classes and (unshown := self.task.unshown):
@@ -200,12 +284,13 @@ class Predictor:
             if example is None:
                 raise InputError(f"{shot.where}: the shot has an empty text")
             examples.append(example)
-        tally.report("shots", self._prompter.text_limit)
-        warn_of_repeats(self.task.shots, examples, self.checkpoint.tokenizer)
+        tally.report("shots", self._maker.text_limit)
+        warn_of_repeats(self.task.shots, examples, t5.tokenizer if (t5 := self.models.t5) else None)
         return examples
 
     def _query(self, item: Item, tally: Tally) -> _Query:
         classes = self.task.classes
+        self.task.check_vector(item)
         if not item.choices and len(classes) < 2:
             raise InputError(f"{item.where}: the row has no choices, and the shots share none")
         choices = clean_choices(item.choices, item.where) if item.choices else classes
@@ -213,8 +298,18 @@ class Predictor:
             columns = [place for place in map(self.task.find, choices) if place is not None]
             if len(set(columns)) == len(choices):
                 # The learner knows only the prompt that its shots had, with all the classes.
-                return _Query(self._prompter.example(item, classes, tally), choices, columns)
+                return _Query(self._maker.example(item, classes, tally), choices, columns)
             if self.task.multi_label:
                 raise InputError(f"{item.where}: with several labels a row, choices are classes")
+            if not self.models.t5:
+                raise InputError(f"{item.where}: only a T5 can score choices that are not classes")
             tally["unlearned"] += 1
-        return _Query(self._prompter.example(item, choices, tally), choices, slice(None))
+        return _Query(self._maker.example(item, choices, tally), choices, slice(None))
+
+
+def _suited(prompt: Prompt, resolved: Settings, task: FewShotTask, models: Models) -> Prompt:
+    """Returns the prompt with the learner's own instruction, and names that its T5 can read."""
+    prompt = prompt.for_learner(resolved.fusion, task.classes)
+    if resolved.fusion == READOUT and models.t5:
+        return prompt.with_stand_ins(task.classes, models.t5.tokenizer)
+    return prompt

@@ -22,7 +22,7 @@ from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.predict.task import FewShotTask, Item
 
 _LISTED_TOKENS = 64
-_MUCH_UNKNOWN = 0.2
+MUCH_UNKNOWN = 0.2
 # The names that data sets give to the other half of a pair of texts.
 _SECOND_TEXT = re.compile(
     r"(text|input|sentence|sent|question|query)_?(pair|b|2|two)|premise|hypothesis|context|passage"
@@ -48,6 +48,9 @@ class Prompt:
     # The names that the text and the label go by in a file, in order of preference.
     text_columns: Sequence[str] = ("text", "input")
     label_columns: Sequence[str] = ("label", "target")
+    embedding_column: str | None = None  # of the user's own vectors
+    # What a T5 reads for a label whose words it cannot, in place of `wording`.
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         count = self.max_tokens
@@ -91,6 +94,18 @@ class Prompt:
             unlisted="What is the topic or intent of this text?",
             wording=changed | dict(self.wording),
         )
+
+    def with_stand_ins(self, classes: Sequence[str], tokenizer: Tokenizer) -> "Prompt":
+        """Returns a copy that numbers the classes whose names the tokenizer loses or confuses."""
+        words = [self.wording.get(name, name) for name in classes]
+        tokens = [tuple(tokenizer.encode(text)) for text in words]
+        counts = Counter(tokens)
+        stand_ins = {
+            name: f"class {number}"
+            for number, (name, text, ids) in enumerate(zip(classes, words, tokens, strict=True), 1)
+            if tokenizer.unk in ids and (counts[ids] > 1 or tokenizer.unknown_share(text) > 0.5)
+        }
+        return replace(self, stand_ins=stand_ins)
 
     @classmethod
     def of(cls, template: str | Path | None) -> "Prompt":
@@ -211,7 +226,7 @@ class Prompter:
         room = min(self.limit - len(before) - len(after), self.text_limit)
         tally["cut"] += len(ids) > room
         if self.tokenizer.unk in ids:
-            tally["unknown"] += self.tokenizer.unknown_share(text) > _MUCH_UNKNOWN
+            tally["unknown"] += self.tokenizer.unknown_share(text) > MUCH_UNKNOWN
         try:
             answers = self.answers(choices)
         except InputError as error:
@@ -235,7 +250,8 @@ class Prompter:
         return Example(np.ones(size, np.int32), choices=self.answers(choices))
 
     def _worded(self, choices: Sequence[str]) -> list[str]:
-        return [self.prompt.wording.get(choice, choice) for choice in choices]
+        wording = {**self.prompt.wording, **self.prompt.stand_ins}
+        return [wording.get(choice, choice) for choice in choices]
 
     def _answers(self, choices: Sequence[str]) -> tuple[Answer, ...]:
         """Tokenises the choices, and refuses any that the model could not tell apart."""

@@ -1,7 +1,7 @@
 """The columns that classifying and generating add to a table's rows, and the values in them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.rows import RowReader
 from fidicl_jax.predict.summary import AccuracyCounter, PredictionSummary
 from fidicl_jax.predict.task import Item
+
+_BY_STUDENT = "student"
 
 
 @dataclass(frozen=True)
@@ -48,24 +50,29 @@ def classify_table(
     reader: RowReader,
     table: Table,
     output: Path | None,
-    top: int | None,
-    explain: int,
     on_row: OnRow | None,
+    *,
+    top: int | None = None,
+    explain: int = 0,
+    fast: bool = False,
 ) -> PredictionSummary:
-    """Classifies every row of `table`, and scores those that have a label."""
-    task, fusion = predictor.task, predictor.settings.fusion
+    """Classifies every row of `table`, and scores those that have a label.
+
+    With `fast` or a student, a column says which classifier answered.
+    """
+    task, fusion, student = predictor.task, predictor.settings.fusion, predictor.student
     reader, own_choices = reader.for_labels(table, task.classes), "choices" in table.found
-    if own_choices or reader.prompt.template:  # a bad last row should not cost the whole run
-        predictor.check(reader.items(table))
+    check_rows(predictor, reader, table)
     columns = prediction_columns(multi_label=task.multi_label)
     if explain:
         predictor.check_explains()
         columns["explanation"] = pa.string()
+    if fast := fast or bool(student):
+        columns["answered_by"] = pa.string()
     counter = AccuracyCounter(task, saw_shots=fusion != ZERO_SHOT.name)
 
     def predict(items: Iterator[Item]) -> Iterator[RowRecord]:
-        for prediction in predictor.predict(items, explain):
-            yield {} if prediction is None else _record(prediction, top)
+        return (record_of(found, top, fast=fast) for found in predictor.predict(items, explain))
 
     def to_cells(record: RowRecord) -> RowRecord:
         labels = record.get("labels")
@@ -74,25 +81,35 @@ def classify_table(
 
     def count(row: Row, item: Item, record: RowRecord) -> None:
         if record:
-            counter.add(item, record["labels"], labelled=reader.is_labelled(table, row, item))
+            is_labelled = reader.is_labelled(table, row, item)
+            by_student = record.get("answered_by") == _BY_STUDENT
+            counter.add(item, record["labels"], labelled=is_labelled, by_student=by_student)
         if on_row:
             classes = () if own_choices else task.classes
             on_row(PredictedRow(row.values, to_cells(record), *_shown(table, item), classes))
 
     # A change to this text discards existing journals, so a new option may join it only when set.
-    options = repr((top, explain, predictor.checkpoint.model.dtype_name))
-    identity = storage.describe(predictor) + (options + code_identity(fusion)).encode()
+    options = repr((top, explain, predictor.models.dtype_name))
+    if fast:  # by what it was asked to learn, which rounding does not change
+        options += repr(student and (len(student.points), student.wanted.tolist()))
     predict_rows(
         table,
         reader,
         predict,
         output,
         columns=columns,
-        identity=identity,
+        identity=storage.identity(predictor, options),
         to_cells=to_cells,
         on_row=count,
     )
-    return counter.summarize(len(table))
+    summary = counter.summarize(len(table))
+    return replace(summary, agreement=float(student.agreement[0])) if student else summary
+
+
+def check_rows(predictor: Predictor, reader: RowReader, table: Table) -> None:
+    """Reads ahead wherever a row could be refused, since a bad last one would cost a whole run."""
+    if "choices" in table.found or reader.prompt.template or reader.prompt.embedding_column:
+        predictor.check(reader.items(table))
 
 
 def answer_table(
@@ -113,6 +130,10 @@ def answer_table(
     model = checkpoint.fingerprint, checkpoint.model.dtype_name
     fusion = checkpoint.record.fusion if settings.fusion == AUTO else settings.fusion
     identity = repr((*model, settings, answerer.search, reader, answerer.shots))
+    # Without the fields that only classifying uses, as earlier releases' journals have it.
+    identity = identity.replace(", embedding_column=None, stand_ins={}", "").replace(
+        ", vector=None", ""
+    )
     predict_rows(
         table,
         reader,
@@ -126,8 +147,10 @@ def answer_table(
     return PredictionSummary(rows=len(table), empty=empty)
 
 
-def _record(prediction: Prediction, top: int | None) -> RowRecord:
+def record_of(prediction: Prediction | None, top: int | None, *, fast: bool = False) -> RowRecord:
     """Returns what the journal keeps of a prediction."""
+    if prediction is None:
+        return {}
     choices = prediction.choices
     kept = prediction.ranked[:top] if top else range(len(choices))
     scores, probabilities = prediction.scores.tolist(), prediction.probabilities.tolist()
@@ -136,6 +159,7 @@ def _record(prediction: Prediction, top: int | None) -> RowRecord:
         "scores": {choices[index]: scores[index] for index in kept},
         "probabilities": {choices[index]: probabilities[index] for index in kept},
         "explanation": prediction.explanation,
+        **({"answered_by": _BY_STUDENT if prediction.by_student else "full"} if fast else {}),
     }
 
 

@@ -10,7 +10,7 @@ from fidicl_jax.predict.task import Item
 
 
 def warn_of_repeats(
-    shots: Sequence[Item], supports: Sequence[Example], tokenizer: Tokenizer
+    shots: Sequence[Item], supports: Sequence[Example], tokenizer: Tokenizer | None
 ) -> None:
     """Compares shots by their tokens, which is all that the model can tell them apart by."""
     first: dict[Any, Item] = {}
@@ -26,12 +26,14 @@ def warn_of_repeats(
         warn(f"{earlier.where} and {later.where} {sameness} but different labels{more}{cause}")
 
 
-def _sameness(shots: Sequence[Item], tokenizer: Tokenizer) -> tuple[str, str]:
+def _sameness(shots: Sequence[Item], tokenizer: Tokenizer | None) -> tuple[str, str]:
     """Says what shots with the same tokens have in common, and why if their texts differ."""
     texts = {" ".join(" ".join(map(str, shot.fields.values())).split()) for shot in shots}
-    tokens = {tuple(tokenizer.encode(text)) for text in texts}
     if len(texts) == 1:
-        return "have the same text", ""
+        return "have the same text" if all(texts) else "have the same vector", ""
+    if tokenizer is None:
+        return "are the same to the model", ""
+    tokens = {tuple(tokenizer.encode(text)) for text in texts}
     if len(tokens) > 1:
         cause = "what differs is cut off, or is left out by the template"
     elif tokenizer.unk in tokens.pop():

@@ -13,6 +13,9 @@ from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
 from fidicl_jax.predict.labels import flag_classes, flagged, name_of, one_label, split_labels
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.task import Item, check_shot_count, labelled
+from fidicl_jax.predict.vectors import read_vector
+
+_VECTOR = "embedding vector"  # a role that no template's variable can be named
 
 
 class LabelledRows(NamedTuple):
@@ -33,6 +36,7 @@ class RowReader:
     # These are not in the `repr`, which a run that generates answers is resumed by.
     verbatim: bool = field(default=False, repr=False)  # a label is a free-text answer
     flags: Sequence[str] = field(default=(), repr=False)  # classes, if labels are zeros and ones
+    needs_text: bool = field(default=False, repr=False)  # even beside an embedding column
 
     def _for_queries(self, support: Table) -> "RowReader":
         """Prefers the support's column names, and drops names that meant something else there."""
@@ -43,19 +47,26 @@ class RowReader:
             return [*own, *(name for name in usual if name not in present)] or usual
 
         text, label = names("text", Prompt.text_columns), names("label", Prompt.label_columns)
-        return replace(self, prompt=replace(self.prompt, text_columns=text, label_columns=label))
+        prompt = replace(self.prompt, text_columns=text, label_columns=label)
+        return replace(self, prompt=prompt, needs_text="text" in support.found)
 
-    def open(self, path: Path, options: ReadOptions, *, labelled: bool, limit: int | None) -> Table:
+    def open(
+        self, path: Path, options: ReadOptions, *, labelled: bool, limit: int | None = None
+    ) -> Table:
         """Opens and checks a file. It must have a label column if it is `labelled`."""
         text, label = self.prompt.text_columns, self.prompt.label_columns
         wanted = {name: text if name == "text" else [name] for name in self.prompt.fields}
         optional: dict[str, Sequence[str]] = {"choices": [self.choices_column or "choices"]}
         (wanted if labelled else optional)["label"] = label
+        if self.prompt.embedding_column:
+            wanted[_VECTOR] = [self.prompt.embedding_column]
+            if self.prompt.template is None and not self.needs_text:
+                optional["text"] = wanted.pop("text")
         if self.choices_column and not labelled:
             wanted["choices"] = optional.pop("choices")
         table = open_table(path, wanted, optional, options, limit)
         for name in self.prompt.fields:
-            if table.found[name] == table.found.get("label"):
+            if name in table.found and table.found[name] == table.found.get("label"):
                 raise InputError(f"the prompt reads the label column, {quote(name)}, as its input")
         if "text" in table.found:
             unused = [name for name in table.columns if name not in table.found.values()]
@@ -66,7 +77,7 @@ class RowReader:
         """Returns a reader that knows whether `table` gives a 0 or 1 for each of `classes`."""
         if not (self.multi_label and "label" in table.found):
             return self
-        rows = ((item.where, item.labels) for item in replace(self, flags=()).items(table))
+        rows = ((item.where, item.labels) for item in replace(self, flags=()).items(table.whole))
         return replace(self, flags=tuple(map(str, flag_classes(rows, classes))))
 
     def support(
@@ -102,8 +113,10 @@ class RowReader:
 
     def item(self, table: Table, row: Row) -> Item:
         cells = {role: row.values[column] for role, column in table.found.items()}
-        fields = self.prompt.read({name: cells[name] for name in self.prompt.fields}, row.where)
-        item = Item(row.where, fields, choices=_choices(cells.get("choices"), row.where))
+        fields = self.prompt.read({name: cells.get(name) for name in self.prompt.fields}, row.where)
+        vector = read_vector(cells[_VECTOR], row.where) if _VECTOR in cells else None
+        choices = _choices(cells.get("choices"), row.where)
+        item = Item(row.where, fields, choices=choices, vector=vector)
         cell = cells.get("label")
         if self.multi_label:
             labels = split_labels(cell, row.where)

@@ -15,9 +15,11 @@ from fidicl_jax.fusion.methods import AUTO, READOUT, ZERO_SHOT
 from fidicl_jax.io.paths import is_remote
 from fidicl_jax.learners import registry
 from fidicl_jax.learners.base import Learner
+from fidicl_jax.learners.readout.features import EncoderSource, OwnVectors, VectorSource
 from fidicl_jax.learners.tuning import BASELINES, tuning_for
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
+from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.task import FewShotTask
 
 log = logging.getLogger(__name__)
@@ -77,9 +79,12 @@ class Settings:
             raise InputError(f"the priors give no share for {quote(lacking[0])}")
         return np.log([given[name] for name in task.classes])
 
-    def resolve(self, checkpoint: Checkpoint, task: FewShotTask) -> "Settings":
+    def resolve(self, models: Models, task: FewShotTask) -> "Settings":
         """Fills in every setting, and says which method it is and why."""
-        fusion, why = self._choose_learner(checkpoint, task)
+        if (checkpoint := models.t5) is None:
+            log.info("Using the readout: it is the method for vectors.")
+            return replace(self, fusion=READOUT)
+        fusion, why = self._choose_learner(checkpoint, task, has_encoder=bool(models.encoder))
         log.info("Using %s: %s.", "the readout" if fusion == READOUT else fusion, why)
         record = checkpoint.record
         if self.layout and record.fusion and self.layout != record.layout:
@@ -95,8 +100,12 @@ class Settings:
             length_normalize=record.length_normalize if normalize is None else normalize,
         )
 
-    def make_learner(self, checkpoint: Checkpoint) -> Learner:
+    def make_learner(self, models: Models, task: FewShotTask) -> Learner:
         """Makes the learner that these settings name. They must have been resolved."""
+        sources: list[VectorSource] = [EncoderSource(models.encoder)] if models.encoder else []
+        sources += [OwnVectors(task.vector_width)] if task.vector_width else []
+        if (checkpoint := models.t5) is None:
+            return registry.make_readout(None, sources)
         normalize = bool(self.length_normalize)
         record = replace(
             checkpoint.record,
@@ -104,12 +113,16 @@ class Settings:
             ensemble_rule=str(self.ensemble_rule),
             length_normalize=normalize,
         )
+        if self.fusion == READOUT:
+            return registry.make_readout(replace(checkpoint, record=record), sources)
         tuning = None
         if self.fusion in BASELINES:
             tuning = tuning_for(self.fusion, {**(self.tuning or {}), "length_normalize": normalize})
         return registry.make_learner(self.fusion, replace(checkpoint, record=record), tuning=tuning)
 
-    def _choose_learner(self, checkpoint: Checkpoint, task: FewShotTask) -> tuple[str, str]:
+    def _choose_learner(
+        self, checkpoint: Checkpoint, task: FewShotTask, *, has_encoder: bool
+    ) -> tuple[str, str]:
         """Returns the name of a learner that suits the task, and the reason for it."""
         name, reason = self.fusion, "it was asked for"
         needs_readout = task.multi_label or self.priors is not None
@@ -120,6 +133,11 @@ class Settings:
             raise InputError(f"{name} gives one label a row; for several, use the readout")
         if name == AUTO and needs_readout:
             name, reason = READOUT, "no other method takes priors, or several labels a row"
+        if task.unlabelled and name not in (AUTO, READOUT):
+            raise InputError(f"only the readout learns from unlabelled rows, not {name}")
+        has_vectors = has_encoder or task.vector_width
+        if name == AUTO and (task.unlabelled or (has_vectors and checkpoint.record.fusion)):
+            name, reason = READOUT, "no other method takes vectors or unlabelled rows"
         if name == READOUT and not task.shots_share_classes:
             raise InputError(_UNSHARED)
         if name != AUTO:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -14,40 +15,32 @@ from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
 from fidicl_jax.io.versioned import check_version
 from fidicl_jax.learners.base import State
-from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.learners.registry import code_identity
+from fidicl_jax.predict.models import Models, Pin, Pins
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import FewShotTask, Item
 
 FORMAT = "fidicl-classifier"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_OF_A_SHOT = ("fields", "label", "choices", "labels")
+_NEWER_IN_PROMPT = ("embedding_column", "stand_ins")
 
 
 class Saved(NamedTuple):
     """The contents of a classifier's file. Reading it needs no model."""
 
-    model: str
-    fingerprint: str
+    pins: Pins
     task: FewShotTask
     prompt: Prompt
     settings: Settings
     state: State  # the learner's own arrays
     class_values: list[Any]  # the classes as Python gave them, which may be numbers
 
-    def restore(self, checkpoint: Checkpoint) -> Predictor:
-        """Rebuilds the predictor. `checkpoint` must have the weights that it was fitted with."""
-        check_same_model(checkpoint, self.fingerprint, self.model)
-        return Predictor(checkpoint, self.task, self.prompt, self.settings, self.state)
-
-
-def check_same_model(checkpoint: Checkpoint, fingerprint: str, name: str) -> None:
-    """Raises an `InputError` unless `checkpoint` has the fingerprint of the model `name`."""
-    if checkpoint.fingerprint != fingerprint:
-        raise InputError(
-            f"{checkpoint.name} is not the model that this classifier was fitted with "
-            f"({name}, as it was then); name that one, or fit again"
-        )
+    def restore(self, models: Models) -> Predictor:
+        """Rebuilds the predictor, given what `ModelLoader.restore` made of `pins`."""
+        return Predictor(models, self.task, self.prompt, self.settings, self.state)
 
 
 def classifier_file(path: Path) -> Path:
@@ -79,32 +72,53 @@ def read_classifier(path: Path) -> Saved:
 
 
 def describe(predictor: Predictor, class_values: list[Any] | None = None) -> bytes:
-    """Returns, as JSON, all that the classifier was made from."""
-    task = predictor.task
+    """Returns, as JSON, all that the classifier was made from but the user's vectors.
+
+    One that needs nothing of format 3 is described in format 2, which earlier releases open.
+    """
+    task, pins, prompt = predictor.task, predictor.models.pins, asdict(predictor.prompt)
+    encoders = {"encoder": pins.encoder, "student": pins.student}
+    newer: dict[str, Any] = {name: pin._asdict() for name, pin in encoders.items() if pin}
+    newer |= {"unlabelled": [item.fields for item in task.unlabelled]} if task.unlabelled else {}
+    is_newer = newer or any(prompt[name] for name in _NEWER_IN_PROMPT)
     description = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "model": predictor.checkpoint.name,
-        "fingerprint": predictor.checkpoint.fingerprint,
+        "format_version": FORMAT_VERSION if is_newer else 2,
+        "model": pins.name,
+        "fingerprint": pins.t5 and pins.t5.fingerprint,
         "settings": asdict(predictor.settings),
-        "prompt": asdict(predictor.prompt),
+        "prompt": {k: v for k, v in prompt.items() if is_newer or k not in _NEWER_IN_PROMPT},
         "classes": task.classes,
         "class_values": class_values or task.classes,
         "multi_label": task.multi_label,
-        "shots": [dict(zip(Item._fields[1:], shot[1:], strict=True)) for shot in task.shots],
+        "shots": [{name: getattr(shot, name) for name in _OF_A_SHOT} for shot in task.shots],
     }
     if task.rows:
         description["rows"] = task.rows
-    return json.dumps(description, default=str).encode()
+    return json.dumps(description | newer, default=str).encode()
+
+
+def identity(predictor: Predictor, options: str = "") -> bytes:
+    """Returns all that decides its predictions. A change to this text discards users' journals."""
+    code, vectors = code_identity(predictor.settings.fusion), _vectors(predictor.task)
+    options = options or predictor.models.dtype_name
+    return describe(predictor) + (options + code).encode() + vectors.tobytes()
 
 
 def to_bytes(predictor: Predictor, class_values: list[Any] | None) -> bytes:
     """Returns the contents of the classifier's file."""
     # As a tensor, since safetensors limits the size of its own metadata.
     arrays = {"json": np.frombuffer(describe(predictor, class_values), np.uint8)}
+    if predictor.task.vector_width:
+        arrays["vectors"] = _vectors(predictor.task)
     for name, array in predictor.fitted.state().items():
         arrays[name] = np.ascontiguousarray(array)
     return save(arrays)
+
+
+def _vectors(task: FewShotTask) -> Float[np.ndarray, "rows width"]:
+    """Returns the user's own vectors, of the shots and then of the unlabelled rows."""
+    return np.array([i.vector for i in (*task.shots, *task.unlabelled) if i.vector is not None])
 
 
 def from_bytes(data: bytes, path: str) -> Saved:
@@ -117,12 +131,17 @@ def from_bytes(data: bytes, path: str) -> Saved:
         check_version(saved["format_version"], FORMAT_VERSION, path)
         if saved["format_version"] == 1:
             arrays = {f"linear/{name}": array for name, array in arrays.items()}
-        shots = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
-        several = saved.get("multi_label", False)
+        items = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
+        items += [Item(f"{path}, an unlabelled row", row) for row in saved.get("unlabelled", ())]
+        if "vectors" in arrays:
+            pairs = zip(items, arrays.pop("vectors"), strict=True)
+            items = [item._replace(vector=vector) for item, vector in pairs]
+        count, several = len(saved["shots"]), saved.get("multi_label", False)
+        classes, rows = tuple(saved["classes"]), tuple(saved.get("rows", ()))
+        t5 = None if saved["fingerprint"] is None else Pin(saved["model"], saved["fingerprint"])
         return Saved(
-            saved["model"],
-            saved["fingerprint"],
-            FewShotTask(shots, tuple(saved["classes"]), several, tuple(saved.get("rows", ()))),
+            Pins(t5, *(Pin(**saved[n]) if n in saved else None for n in ("encoder", "student"))),
+            FewShotTask(items[:count], classes, several, rows, items[count:]),
             Prompt(**saved["prompt"]),
             Settings(**saved["settings"]),
             arrays,

@@ -4,12 +4,38 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fidicl_jax.errors import quote, warn
 from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What classifying a file would take on this machine, with loading and fitting.
+
+    Attributes:
+        distinct_rows: the rows that a model would read, since repeated ones are scored once.
+        seconds: for the full classifier.
+        row_seconds: the part of that which each distinct row adds.
+        fast_seconds: with `fast`, or None if no student could be made.
+        fast_row_seconds: the part of that which each distinct row adds, or None.
+        sent_back: the share of rows that the student would send back, or None.
+        peak_bytes: the process's memory or, on an accelerator, the device's.
+        fast_peak_bytes: the same with `fast`, or None.
+    """
+
+    distinct_rows: int
+    seconds: float
+    row_seconds: float
+    peak_bytes: int
+    fast_seconds: float | None = None
+    fast_row_seconds: float | None = None
+    fast_peak_bytes: int | None = None
+    sent_back: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +51,10 @@ class PredictionSummary:
             label is among its choices, and for free-text answers.
         answered: the scored rows on which the classifier did not abstain.
         correct: the scored rows whose prediction is their label, or exactly their set of labels.
+        by_student: with `fast`, the rows that the student answered. The others were sent back.
+        agreement: with a student, the share of its held-out sample on which the two classifiers
+            together agreed with the full one alone.
+        estimate: with `estimate`, what the job would take. No row has then been classified.
     """
 
     rows: int = 0
@@ -33,6 +63,9 @@ class PredictionSummary:
     scored: int = 0
     answered: int = 0
     correct: int = 0
+    by_student: int = 0
+    agreement: float | None = None
+    estimate: Estimate | None = None
 
     @property
     def accuracy(self) -> float | None:
@@ -49,10 +82,12 @@ class AccuracyCounter:
         self._counts: Counter[str] = Counter()
         self._first_unknown = ""
 
-    def add(self, item: Item, predicted: Sequence[str], *, labelled: bool) -> None:
+    def add(
+        self, item: Item, predicted: Sequence[str], *, labelled: bool, by_student: bool = False
+    ) -> None:
         """Counts one row that has text."""
         counts, answered = self._counts, bool(predicted) or self._task.multi_label
-        counts.update(rows=1, abstained=not answered)
+        counts.update(rows=1, abstained=not answered, by_student=by_student)
         if not labelled:
             return
         gold = {label_key(label): label for label in (item.label, *item.labels) if label.strip()}
@@ -82,5 +117,5 @@ class AccuracyCounter:
                 f"among their choices, such as {quote(self._first_unknown)}; {result}"
             )
         names = ["abstained", "scored", "answered", "correct"] if counts["known"] else ["abstained"]
-        totals = {name: int(counts[name]) for name in names}
+        totals: dict[str, Any] = {name: int(counts[name]) for name in (*names, "by_student")}
         return PredictionSummary(rows=rows, empty=rows - counts["rows"], **totals)

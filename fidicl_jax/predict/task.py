@@ -1,14 +1,16 @@
 """A user's shots and classes as text, checked before any model is loaded."""
 
+import heapq
 import logging
+import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, unknown, warn
@@ -24,6 +26,8 @@ from fidicl_jax.predict.labels import (
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+MAX_UNLABELLED = 400  # each costs as much as a query, and more gain little
+
 
 class Item(NamedTuple):
     """A shot or a query, as text."""
@@ -33,6 +37,7 @@ class Item(NamedTuple):
     label: str = ""
     choices: Sequence[str] = ()  # its own, in place of the task's
     labels: Sequence[str] = ()  # in place of `label`, where a row may have several
+    vector: Float[np.ndarray, " width"] | None = None  # the user's own embedding
 
     @property
     def text(self) -> str:
@@ -42,6 +47,26 @@ class Item(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return not any(str(value).strip() for value in self.fields.values())
+
+    @property
+    def has_input(self) -> bool:
+        return self.vector is not None or not self.is_empty
+
+    @property
+    def key(self) -> Hashable:
+        """It is equal for rows that a classifier cannot tell apart."""
+        return (
+            self.text,
+            tuple(self.choices),
+            None if self.vector is None else self.vector.tobytes(),
+        )
+
+
+def sample_items(items: Iterable[Item], count: int) -> list[Item]:
+    """Draws rows at random, the same ones each time, and drops the empty and the repeated."""
+    rng = random.Random(0)
+    drawn = heapq.nsmallest(count, (i for i in items if i.has_input), key=lambda _: rng.random())
+    return list({item.key: item for item in drawn}.values())
 
 
 def labelled(rows: Iterable[Item | None], source: str) -> dict[int, Item]:
@@ -88,6 +113,7 @@ class FewShotTask:
     classes: tuple[str, ...]  # the choices of any row without its own
     multi_label: bool = False
     rows: Sequence[int] = ()  # each shot's number, if rows with no label lay between the shots
+    unlabelled: Sequence[Item] = ()  # a sample of rows that may refine the readout's fit
 
     @classmethod
     def build(
@@ -117,6 +143,8 @@ class FewShotTask:
         checked = [check(shot, classes, spelling) for shot in shots]
         rows = () if list(rows) == list(range(1, len(rows) + 1)) else tuple(rows)
         task = cls(checked, classes, multi_label, rows)
+        for shot in checked:
+            task.check_vector(shot)
         if not given and any(shot.choices for shot in checked) and not task.shots_share_classes:
             return cls(checked, (), rows=rows)  # answers to different questions are no classes
         if len(classes) < 2 and not queries_have_choices:
@@ -159,7 +187,28 @@ class FewShotTask:
         together = [*self.shots, *fresh]
         return self.build(
             together, choices, source=source, multi_label=self.multi_label, rows=numbers
-        )
+        ).with_unlabelled(self.unlabelled)
+
+    def with_unlabelled(self, items: Iterable[Item]) -> "FewShotTask":
+        """Returns the task with a sample of these rows, without their labels or any shots."""
+        fresh = (Item(i.where, i.fields, vector=i.vector) for i in items if not self.has_shot(i))
+        sample = sample_items(map(self.check_vector, fresh), MAX_UNLABELLED)
+        return replace(self, unlabelled=sorted(sample, key=lambda item: item.text))
+
+    @cached_property
+    def vector_width(self) -> int:
+        """The length of the user's own vectors, or 0 if the shots have none."""
+        return next((len(shot.vector) for shot in self.shots if shot.vector is not None), 0)
+
+    def check_vector(self, item: Item) -> Item:
+        """Returns `item`, unless it has a text or a vector, and its vector is unlike the shots'."""
+        width = 0 if item.vector is None else len(item.vector)
+        if item.has_input and width != self.vector_width:
+            found = f"a vector of {width:,} numbers" if width else "no vector"
+            raise InputError(
+                f"{item.where} has {found}, but the first shot's has {self.vector_width:,}"
+            )
+        return item
 
     @property
     def numbers(self) -> Sequence[int]:
@@ -211,7 +260,7 @@ class FewShotTask:
         # A row that lists the task's classes asks the same as a row with no choices of its own.
         choices = None if not own or own == self._class_keys else own
         texts = (" ".join(folded(as_text(value)).split()) for value in item.fields.values())
-        return tuple(texts), choices
+        return tuple(texts), choices, None if item.vector is None else item.vector.tobytes()
 
     @cached_property
     def _class_keys(self) -> frozenset[str]:
@@ -255,7 +304,8 @@ class FewShotTask:
 def _content(shot: Item) -> str:
     """Returns a key that is equal for shots with the same fields, labels and choices."""
     labels = sorted({*map(label_key, (shot.label, *shot.labels))})
-    return as_text([[*map(as_text, shot.fields.values())], labels, shot.choices])
+    vector = shot.vector is not None and shot.vector.tolist()
+    return as_text([[*map(as_text, shot.fields.values())], labels, shot.choices, vector])
 
 
 def _labels(shots: Iterable[Item], *, multi_label: bool) -> list[str]:
@@ -267,7 +317,7 @@ def _check_multi_label_shot(
 ) -> Item:
     if shot.choices:
         raise InputError(f"{shot.where}: a row with several labels cannot have its own choices")
-    if shot.is_empty:
+    if not shot.has_input:
         raise InputError(f"{shot.where}: the shot has an empty text")
     singles = (_check_shot(shot._replace(label=label), classes, spelling) for label in shot.labels)
     return shot._replace(labels=tuple(dict.fromkeys(single.label for single in singles)))
@@ -276,7 +326,7 @@ def _check_multi_label_shot(
 def _check_shot(shot: Item, classes: Sequence[str], spelling: Mapping[str, str]) -> Item:
     """Returns the shot with its label spelt as in its choices, among which it must be."""
     key = label_key(shot.label)
-    if not key or shot.is_empty:
+    if not (key and shot.has_input):
         raise InputError(f"{shot.where}: the shot has an empty {'text' if key else 'label'}")
     options = clean_choices(shot.choices, shot.where) if shot.choices else ()
     alike = [option for option in options if label_key(option) == key] or [spelling[key]]

@@ -206,7 +206,7 @@ def test_multiple_choice_shots_and_no_shots(predict):
         ("body,label\nhi,a\n", "", "no column 'text'"),
         ("text,label\n", "", "no rows"),
         ("text,label\nhi,a\nho,A\n", "", "single label"),
-        ("text,label\nhi,好\nho,坏\n", "", "tokenise alike"),
+        ("text,label\nhi,好\nho,坏\n", "--fusion zero-shot", "tokenise alike"),
         (None, "--choices good,,bad", "choice 2 is empty"),
         (None, "--choices good,fair", "'bad' is not among the choices"),
         (None, "--template {{text", "template is broken"),

@@ -14,7 +14,8 @@ PAGE = Path(__file__).parents[2] / "docs/reference/python.md"
 SECTIONS = {
     "Classifying and generating": """
         FewShotClassifier .from_pretrained .fit .partial_fit .predict .predict_proba .explain .score
-        .warmup .save .load predict_file PredictionSummary .accuracy PredictedRow generate""",
+        .warmup .save .load predict_file PredictionSummary .accuracy PredictedRow
+        Estimate generate""",
     "Settings and training": """
         load_config Experiment .override train load_run
         TrainingRun .export .metrics .validation .steps .at""",

@@ -137,7 +137,7 @@ def test_loading_refuses_what_it_cannot_use(tiny_folder, tiny_v10_folder, tmp_pa
     with pytest.raises(InputError, match="not the model"):
         FewShotClassifier.load(path, model=tiny_v10_folder)
 
-    newer = json.loads(load_file(path)["json"].tobytes()) | {"format_version": 3}
+    newer = json.loads(load_file(path)["json"].tobytes()) | {"format_version": 4}
     save_file({"json": np.frombuffer(json.dumps(newer).encode(), np.uint8)}, path)
     with pytest.raises(InputError, match="newer fidicl-jax"):
         FewShotClassifier.load(path)

@@ -206,7 +206,7 @@ def test_a_forked_worker_fails_at_once_and_says_what_to_do(classifier, tiny_fold
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [
-        (["我要退款", "快递没到"], {}, "tokenizer cannot read"),
+        (["my order 退款", "my order 快递"], {}, "tokenizer cannot read"),
         (["one two three", "one two four"], {"max_tokens": 2}, "cut off"),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 from sklearn.linear_model import Ridge
 
 from fidicl_jax.learners.base import LeaveOneOut
@@ -10,6 +10,8 @@ from fidicl_jax.learners.readout import ridge
 from fidicl_jax.learners.readout.features import Block
 from fidicl_jax.learners.readout.fit import Evidence, ShotWeights, fit_ridge
 from fidicl_jax.learners.readout.outliers import OutlierDetector
+from fidicl_jax.learners.readout.prototypes import class_means
+from fidicl_jax.learners.readout.self_training import SelfTraining
 from fidicl_jax.predict.self_check import self_check
 
 
@@ -113,8 +115,8 @@ def test_a_narrow_block_counts_by_its_share_and_not_by_its_width():
     assert accuracy(Block(2000), Block(3)) > 0.95
     assert accuracy(Block(2003)) < 0.7 and accuracy(Block(2000), Block(3, share=1e-4)) < 0.5
     detector = OutlierDetector(features[:24], [Block(2000), Block(3)])
-    assert np.mean([detector.is_outlier(row) for row in features[24:]]) < 0.1
-    assert detector.is_outlier(features[24] + 100 * (np.arange(2003) >= 2000))
+    assert detector(features[24:]).mean() < 0.1
+    assert detector(features[24:25] + 100 * (np.arange(2003) >= 2000))
 
 
 @settings(max_examples=40)
@@ -131,3 +133,63 @@ def test_any_shots_give_finite_scores(gold, spread, several):
     found = fit_ridge(evidence, blocks(8), labels, repeated, multi_label=several)
     assert np.isfinite(found.logits(rng.normal(size=(2, 24)))).all()
     assert np.isfinite(found.held_out).all()
+
+
+def with_vectors(world, vectors, shots=24, unlabelled=0):
+    """Fits to the world's T5 and a block of other vectors, and returns the fit and its accuracy."""
+    features = np.hstack([world.features, vectors])
+    names = np.hstack([world.names, np.full((3, vectors.shape[1]), np.nan)])
+    others = (features[-unlabelled:], world.scores[-unlabelled:]) if unlabelled else ()
+    evidence = Evidence(features[:shots], world.scores[:shots], names, np.zeros(0), *others)
+    both = [*blocks(20), Block(vectors.shape[1], source="vectors")]
+    found = fit_ridge(
+        evidence, both, np.eye(3, dtype=bool)[world.gold[:shots]], np.zeros(shots, bool)
+    )
+    return found, (found.logits(features[shots:]).argmax(1) == world.gold[shots:]).mean()
+
+
+def test_each_source_is_weighed_by_the_left_out_shots():
+    telling, noise = World(1, 0, seed=1).features, World(0, 0, seed=2).features
+    found, accuracy = with_vectors(World(0, 0), telling)
+    assert found.source_shares["the T5"] < 0.2 and accuracy > 0.95
+    found, accuracy = with_vectors(World(1, 0), noise)
+    assert found.source_shares["the T5"] > 0.8 and accuracy > 0.95
+
+
+def test_a_text_far_from_every_class_is_not_trusted():
+    world = World(1, 0)
+    found, _ = with_vectors(world, World(1, 0, seed=1).features)
+    near = np.hstack([world.features, World(1, 0, seed=1).features])[24:]
+    far = np.hstack([World(0, 0, seed=3).features, World(0, 0, seed=4).features])
+    assert np.median(found.trust(near)) > 0.9 and np.median(found.trust(far)) < 0.1
+
+
+def test_unlabelled_rows_help_unless_the_left_out_shots_do_worse_with_them():
+    def gain(seed):
+        world, vectors = World(0.3, 0, seed), World(0.3, 0, seed + 50).features
+        return with_vectors(world, vectors, 12, 300)[1] - with_vectors(world, vectors, 12)[1]
+
+    assert np.mean([gain(seed) for seed in range(8)]) > 0.03
+
+    rng, targets = np.random.default_rng(0), np.eye(2)[np.arange(24) % 2]
+    points = 2 * np.eye(2, 6)[np.arange(224) % 2] + rng.normal(size=(224, 6)) / 2
+
+    def helps(sign):
+        guesses = 9 * sign * np.eye(2)[np.arange(200) % 2]
+        training = SelfTraining(
+            points @ points.T, targets, np.ones(24), 0.2, lambda _: guesses, False
+        )
+        return training.helps(
+            np.ones(24, bool), lambda x: -log_softmax(9 * x, 1)[targets > 0].sum()
+        )
+
+    assert helps(1) and not helps(-1)
+
+
+def test_left_out_cosines_are_those_to_the_means_of_the_other_shots():
+    rng, members = np.random.default_rng(0), np.eye(3)[np.arange(12) % 3]
+    points, scale = rng.normal(size=(12, 5)).astype(np.float32), rng.uniform(1, 2, 5)
+    found = class_means(points, members, 12, scale).held_out
+    for shot in range(12):
+        others = class_means(np.delete(points, shot, 0), np.delete(members, shot, 0), 0, scale)
+        np.testing.assert_allclose(found[shot], points[shot] @ others.weights, atol=1e-4)

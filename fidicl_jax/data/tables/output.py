@@ -85,4 +85,4 @@ def _write_jsonl(path: Path, names: list[str]) -> Iterator[_WriteCells]:
 def _column_types(table: Table) -> list[pa.DataType]:
     if table.source.schema is not None:
         return table.source.schema.types
-    return infer_types(len(table.columns), (list(row.values.values()) for row in table))
+    return infer_types(len(table.columns), (list(row.values.values()) for row in table.whole))

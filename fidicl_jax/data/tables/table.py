@@ -1,7 +1,7 @@
 """Opens a table, with one pass that finds every fault before any model time is spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,25 @@ class Table:
     found: dict[str, str]  # role -> column
     length: int
     source: TableSource = field(repr=False)
+    part: range | None = None  # the rows of a shard, among the file's `length`
 
     def __len__(self) -> int:
-        return self.length
+        return self.length if self.part is None else len(self.part)
 
     def __iter__(self) -> Iterator[Row]:
-        missing = self.source.missing
-        for where, values in islice(self.source.rows(), self.length):
+        missing, part = self.source.missing, range(self.length) if self.part is None else self.part
+        for where, values in islice(self.source.rows(), part.start, part.stop):
             yield Row(where, {name: values.get(name, missing) for name in self.columns})
+
+    @property
+    def whole(self) -> "Table":
+        """The table that this is a shard of, for what all shards must decide alike."""
+        return replace(self, part=None)
+
+    def shard(self, number: int, count: int) -> "Table":
+        """Returns one of `count` runs of consecutive rows, numbered from 1."""
+        start, stop = (self.length * edge // count for edge in (number - 1, number))
+        return replace(self, part=range(start, stop))
 
 
 def open_table(

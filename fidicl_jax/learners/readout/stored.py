@@ -6,23 +6,30 @@ from typing import Any
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.learners.base import State
-from fidicl_jax.learners.readout.features import Block
+from fidicl_jax.learners.readout.features import T5, Block
 from fidicl_jax.learners.readout.fit import Evidence, Fit
 from fidicl_jax.learners.readout.linear import Linear
 
 _STORED_NAMES = {"name_score_mean": "liking", "prior_logits": "frequency"}
 _FIELDS = {stored: field for field, stored in _STORED_NAMES.items()}
-# Format 2 gives these a last two axes of [blocks, width], so blocks of unequal widths need another.
-_BY_BLOCK = ("evidence/shot_features", "evidence/name_features", "fit/centre", "fit/scale")
+# For the T5 alone, these end in the axes [blocks, width]. The numbers count the axes before those.
+_BY_BLOCK = {
+    "evidence/shot_features": 1,
+    "evidence/name_features": 1,
+    "fit/centre": 0,
+    "fit/scale": 0,
+}
 
 
 def to_state(blocks: Sequence[Block], *, evidence: Evidence, fit: Fit | None = None) -> State:
     """Returns the arrays, each under the name `part/array`."""
     state = {}
-    for part, arrays in (("evidence", evidence._asdict()), ("fit", fit.arrays() if fit else {})):
+    known = {name: array for name, array in evidence._asdict().items() if array is not None}
+    by_block = _BY_BLOCK if all(block.source == T5 for block in blocks) else {}
+    for part, arrays in (("evidence", known), ("fit", fit.arrays() if fit else {})):
         for field, array in arrays.items():
             name = f"{part}/{_STORED_NAMES.get(field, field)}"
-            shape = (*array.shape[:-1], len(blocks), -1) if name in _BY_BLOCK else array.shape
+            shape = (*array.shape[:-1], len(blocks), -1) if name in by_block else array.shape
             state[name] = array.reshape(shape)
     return state
 
@@ -36,7 +43,7 @@ def from_state(
     try:
         for name, array in state.items():
             part, _, field = name.partition("/")
-            shape = (*array.shape[:-2], width) if name in _BY_BLOCK else array.shape
+            shape = (*array.shape[: _BY_BLOCK[name]], width) if name in _BY_BLOCK else array.shape
             parts[part][_FIELDS.get(field, field)] = array.reshape(shape)
         return (
             Evidence(**parts["evidence"]) if "evidence" in parts else None,
