@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import lru_cache
 from itertools import groupby, product
 from pathlib import Path
 from statistics import median
@@ -27,6 +28,7 @@ UNLISTED = "Text: {{ text }} Which category does this text belong to?"
 NAMES = ("real", "arbitrary", "swapped")
 TRAINED = ("finetune-small", "t-few-small", "setfit")
 THREE = ("emotion", "subj", "tweet_irony")  # the shortest texts
+INTENTS = ("banking77", "clinc_oos")
 TIMED_SET, TIMED_QUERIES = "subj", 96
 THRESHOLD = 0.5
 
@@ -40,9 +42,10 @@ class Cell(NamedTuple):
 
 
 def cells(method: str) -> Iterator[Cell]:
-    grid: Any = product(NAMES, (1, 4, 8, 16), range(3))
+    usual = [("real", 8, draw) for draw in range(3)]
+    grid: Any = [*product(NAMES, [8], range(3)), *product(["real"], (1, 4, 16), range(3))]
     if method in TRAINED:
-        grid = [("real", 8, 0)]
+        grid = usual[:1]
     elif method.startswith("zero-shot"):
         grid = [("real", 0, 0)]
     elif method == "fid":
@@ -50,26 +53,32 @@ def cells(method: str) -> Iterator[Cell]:
     elif method.endswith("-small"):  # FiD must decode every query again for each set of shots
         grid = [*product(NAMES[:2], [8], range(3)), *product(NAMES[:2], (1, 4, 16), [0])]
         grid.append(("swapped", 8, 0))
-    if method != "auto-short":
+    elif method in ("auto-unlabelled", "encoder", "minilm"):
+        grid = usual
+    if method not in ("auto-short", "multilingual"):
         chosen = THREE if method in TRAINED[:2] else sets.SIX
         yield from (Cell(method, name, *rest) for name, rest in product(chosen, list(grid)))
-    if method in ("auto", "mpnet"):
-        yield from (Cell(method, "banking77", shots=4, draw=draw) for draw in range(3))
-        yield Cell(method, "clinc_oos", shots=4)
+    if method in ("auto", "auto-unlabelled", "auto-t5", "encoder", "mpnet", "minilm"):
+        yield from (Cell(method, name, shots=4, draw=n) for name in INTENTS for n in range(3))
+    if method in ("auto", "auto-unlabelled", "multilingual"):
+        yield from (Cell(method, name, *rest) for name, rest in product(sets.LANGUAGES, usual))
     if method in ("auto", "auto-short", "mpnet"):
         yield Cell(method, "imdb")
 
 
 def make(method: str, args: argparse.Namespace, *, timed: bool = False) -> Any:
-    if method == "mpnet":
-        return peers.FrozenMpnet(remember=not timed)
+    if method in peers.FROZEN:
+        return peers.Frozen(peers.FROZEN[method], remember=not timed)
     if method == "setfit":
         return peers.SetFit(args.setfit_steps)
     options: dict[str, dict[str, Any]] = {
         "zero-shot": {"fusion": "zero-shot"},
         "fid": {"fusion": "fid"},
         "auto": {"threshold": THRESHOLD},
+        "auto-unlabelled": {"threshold": THRESHOLD},
+        "auto-t5": {"threshold": THRESHOLD, "encoder": "none"},
         "auto-short": {"max_tokens": 128, "keep_tail": True},
+        "encoder": {"threshold": THRESHOLD, "model": peers.FROZEN["minilm"]},
         "zero-shot-small": {"model": SMALL, "fusion": "zero-shot"},
         "matched-small": {"model": args.matched},
         "fid-small": {"model": args.plain, "template": UNLISTED},
@@ -77,7 +86,8 @@ def make(method: str, args: argparse.Namespace, *, timed: bool = False) -> Any:
         "t-few-small": {"fusion": "t-few", "tuning": {"steps": args.t_few_steps}},
     }
     small = {"model": SMALL} if method in TRAINED else {}
-    return FewShotClassifier.from_pretrained(dtype="float32", **small, **options[method])
+    dtype = "float32" if timed or method in TRAINED else args.dtype
+    return FewShotClassifier.from_pretrained(dtype=dtype, **small, **options[method])
 
 
 def seconds(function: Any, *arguments: Any) -> float:
@@ -89,7 +99,8 @@ def seconds(function: Any, *arguments: Any) -> float:
 def measure(classifier: Any, cell: Cell, mirror: Path) -> dict[str, Any]:
     # Zero-shot takes only its classes from the shots.
     data = sets.draw(mirror, cell.dataset, cell.names, cell.shots or 2, cell.draw)
-    fitting = seconds(classifier.fit, data.texts, data.labels)
+    unlabelled = [data.queries] if cell.method == "auto-unlabelled" else []
+    fitting = seconds(classifier.fit, data.texts, data.labels, *unlabelled)
     odds, gold = classifier.predict_proba(data.queries), np.array(data.gold)
     sure, right = odds.max(1), classifier.classes_[odds.argmax(1)] == gold
     known = gold != sets.OUT_OF_SCOPE
@@ -116,10 +127,14 @@ def costs(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     usual = sets.draw(args.data_dir, TIMED_SET, "real", 8, 0)
     many = sets.draw(args.data_dir, "banking77", "real", 4, 0)
     two = many._replace(texts=many.texts[:8], labels=many.labels[:8])
-    entries = {name: (make(name, args, timed=True), usual) for name in report.GRADIENT_FREE[:4]}
-    entries |= {"77 classes": (make("auto", args), many), "2 classes": (make("auto", args), two)}
+    entries = {
+        name: (make(name, args, timed=True), usual) for name in report.TIMED if name in args.methods
+    }
+    if "auto-t5" in entries:
+        for name, data in (("77 classes", many), ("2 classes", two)):
+            entries[name] = make("auto-t5", args, timed=True), data
     if args.matched:
-        entries["matched-small"] = make("matched-small", args), usual
+        entries["matched-small"] = make("matched-small", args, timed=True), usual
         for name in ("fid", "fid-matched"):
             same = {"fusion": name, "template": "{{ text }}", "dtype": "float32"}
             entries[f"{name}, same tokens"] = FewShotClassifier(args.matched, **same), usual
@@ -127,7 +142,7 @@ def costs(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for name, (classifier, data) in entries.items():
         for _ in range(1 if data is many else 2):
             fitting[name] = seconds(classifier.fit, data.texts, data.labels)
-    for _, (name, (classifier, data)) in product(range(4), entries.items()):
+    for _, (name, (classifier, data)) in product(range(6), entries.items()):
         rounds[name].append(seconds(classifier.predict_proba, data.queries[:TIMED_QUERIES]))
     for name in entries:
         rate = TIMED_QUERIES / median(rounds[name][1:])
@@ -143,7 +158,10 @@ def main() -> None:
     add("--plain", help="the export of runs/matched/small_plain.gin")
     add("--finetune-steps", type=int, default=300)
     add("--t-few-steps", type=int, default=1000)
-    add("--setfit-steps", type=int, default=60)
+    add("--setfit-steps", type=int, default=-1, help="default: its own schedule")
+    add("--sets", nargs="+", choices=sets.SOURCES, default=sets.SOURCES)
+    add("--brief", action="store_true", help="leave out swapped names and other counts of shots")
+    add("--dtype", default="float32", help="of our untimed runs")
     args = parser.parse_args()
     warnings.simplefilter("ignore", FidiclWarning)
     args.workdir.mkdir(parents=True, exist_ok=True)
@@ -166,22 +184,26 @@ def main() -> None:
         with path.open("a") as file:
             file.write("".join(json.dumps(row) + "\n" for row in rows))
 
-    for method in args.methods:
-        if method == "costs":
-            if not any("cost_of" in row for row in current()):
-                write(*costs(args))
-            continue
-        done = {Cell(*map(row.get, Cell._fields)) for row in current()}
-        left = [cell for cell in cells(method) if cell not in done]
-        if not left or variant.get(method, True) is None:
-            continue
-        classifier = None if method == "setfit" else make(method, args)
-        for dataset, group in groupby(left, lambda cell: cell.dataset):
-            print(f"{time.strftime('%X')} {method}, {dataset}", flush=True)
-            with nullcontext() if method in TRAINED else memo.remembering():
-                for cell in group:
-                    found = measure(classifier or make(method, args), cell, args.data_dir)
-                    write(cell._asdict() | {"variant": variant.get(method)} | found)
+    done = {Cell(*map(row.get, Cell._fields)) for row in current()}
+    methods = [m for m in args.methods if m != "costs" and variant.get(m, True) is not None]
+    left = [c for m in methods for c in cells(m) if c not in done and c.dataset in args.sets]
+    if args.brief:
+        left = [c for c in left if c.names != "swapped" and (c.shots == 8 or c.dataset in INTENTS)]
+
+    def work(cell: Cell) -> tuple[str, str]:
+        """Cells with the same value read the same texts with the same T5."""
+        return "auto" if cell.method.startswith("auto") else cell.method, cell.dataset
+
+    made = lru_cache(maxsize=4)(lambda method: make(method, args))
+    for (family, dataset), group in groupby(sorted(left, key=work), work):
+        print(f"{time.strftime('%X')} {family}, {dataset}", flush=True)
+        with nullcontext() if family in TRAINED else memo.remembering():
+            for cell in group:
+                classifier = make(family, args) if family == "setfit" else made(cell.method)
+                found = measure(classifier, cell, args.data_dir)
+                write(cell._asdict() | {"variant": variant.get(cell.method)} | found)
+    if "costs" in args.methods and not any("cost_of" in row for row in current()):
+        write(*costs(args))
     report.show(current(), TIMED_SET, THREE, args.workdir / "accuracy.svg")
 
 

@@ -1,4 +1,4 @@
-"""The two sentence-encoder methods, with scikit-learn's interface and their libraries' defaults."""
+"""Frozen sentence encoders and SetFit, with their own defaults and scikit-learn's interface."""
 
 import tempfile
 from functools import cache
@@ -7,19 +7,22 @@ from typing import Any, Self
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from fidicl_jax.predict.models import ENGLISH_ENCODER, MULTILINGUAL_ENCODER
+
 MPNET = "sentence-transformers/all-mpnet-base-v2"
+FROZEN = {"mpnet": MPNET, "minilm": ENGLISH_ENCODER, "multilingual": MULTILINGUAL_ENCODER}
 
 
 @cache
-def _encoder() -> Any:
+def _encoder(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(MPNET, device="cpu")
+    return SentenceTransformer(name, device="cpu")
 
 
-class FrozenMpnet:
-    def __init__(self, *, remember: bool) -> None:
-        self._encoder, self._remember = _encoder(), remember
+class Frozen:
+    def __init__(self, name: str, *, remember: bool) -> None:
+        self._encoder, self._remember = _encoder(name), remember
         self._known: dict[str, np.ndarray] = {}
 
     def fit(self, texts: list[str], labels: list[str]) -> Self:
@@ -38,10 +41,11 @@ class FrozenMpnet:
 
 class SetFit:
     def __init__(self, steps: int) -> None:
+        """With -1 steps, it keeps its own schedule: one epoch over all its pairs."""
         from setfit import SetFitModel
 
         self._model = SetFitModel(
-            model_body=_encoder.__wrapped__(), model_head=LogisticRegression()
+            model_body=_encoder.__wrapped__(MPNET), model_head=LogisticRegression()
         )
         self._steps = steps
 

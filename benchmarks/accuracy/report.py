@@ -5,14 +5,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.accuracy.sets import SIX
+from benchmarks.accuracy.sets import LANGUAGES, SIX
 
 Rows = Sequence[dict[str, Any]]
 METHODS = {
     "zero-shot": "Zero-shot, base",
     "fid": "FiD, base, not meta-trained",
-    "auto": "auto (the readout), base",
+    "auto": "The default",
+    "auto-unlabelled": "The default, with unlabelled rows",
+    "auto-t5": "The readout, T5 alone",
+    "encoder": "The readout, MiniLM alone",
     "mpnet": "Frozen mpnet",
+    "minilm": "Frozen MiniLM",
+    "multilingual": "Frozen multilingual MiniLM",
     "zero-shot-small": "Zero-shot, small",
     "fid-small": "FiD, small, meta-trained",
     "matched-small": "Matched FiD, small",
@@ -20,7 +25,8 @@ METHODS = {
     "t-few-small": "T-Few, small",
     "setfit": "SetFit on mpnet",
 }
-GRADIENT_FREE = list(METHODS)[:7]
+GRADIENT_FREE = list(METHODS)[:-3]
+TIMED = ("zero-shot", "fid", "auto", "auto-t5", "encoder", "mpnet", "minilm")
 
 
 def mean(rows: Rows, key: str, datasets: Iterable[str], **where: Any) -> float | None:
@@ -74,6 +80,12 @@ def show(rows: Rows, timed_set: str, three: Sequence[str], chart: Path) -> None:
             for names in ("arbitrary", "swapped")
         ),
     )
+    groups = {name: [name] for name in LANGUAGES} | {"four languages": LANGUAGES}
+    table(
+        "Accuracy in other languages, with 8 shots a class",
+        ["Method", *groups],
+        ([title, *(accuracy(m, one) for one in groups.values())] for m, title in METHODS.items()),
+    )
     measures = {
         "chance, six sets": ("chance", SIX, 8),
         "calibration error, six sets": ("ece", SIX, 8),
@@ -83,7 +95,7 @@ def show(rows: Rows, timed_set: str, three: Sequence[str], chart: Path) -> None:
     }
     for key in ("accuracy", "auroc", "rejected", "answered", "answered_accuracy"):
         measures[f"clinc_oos, {key}"] = key, ["clinc_oos"], 4
-    methods = "auto", "auto-short", "mpnet"
+    methods = "auto", "auto-unlabelled", "auto-t5", "auto-short", "encoder", "mpnet", "minilm"
     table(
         "More measures, in percent",
         ["", *methods],
@@ -116,7 +128,7 @@ def _draw(points: dict[str, tuple[float, float]], datasets: Sequence[str], path:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, point in points.items():
-        ours = name in (METHODS["auto"], METHODS["matched-small"])
+        ours = name.startswith(("The", "Matched"))
         axes.scatter(*point, color="#c2410c" if ours else "#475569")
         axes.annotate(name, point, xytext=(6, -3), textcoords="offset points", fontsize=9)
     axes.set(xlabel="Seconds to fit and to classify 1,000 rows")

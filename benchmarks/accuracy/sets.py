@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,11 +27,20 @@ SIX = {
     "tweet_emotion": Source("tweet_eval/emotion"),
     "tweet_irony": Source("tweet_eval/irony"),
 }
-SOURCES = SIX | {
-    "banking77": Source("banking77"),
-    "clinc_oos": Source("clinc_oos/plus", label="intent"),
-    "imdb": Source("imdb"),
+LANGUAGES = {
+    name: Source(f"sib200/{name}") for name in ("spa_Latn", "rus_Cyrl", "jpn_Jpan", "arb_Arab")
 }
+SOURCES = (
+    SIX
+    | LANGUAGES
+    | {
+        "ag_news": Source("ag_news"),
+        "dbpedia_14": Source("dbpedia_14", "content"),
+        "banking77": Source("banking77"),
+        "clinc_oos": Source("clinc_oos/plus", label="intent"),
+        "imdb": Source("imdb"),
+    }
+)
 
 
 class Draw(NamedTuple):
@@ -40,23 +50,31 @@ class Draw(NamedTuple):
     gold: list[str]
 
 
+def class_names(mirror: Path, dataset: str) -> list[str]:
+    source = SOURCES[dataset]
+    return json.loads((mirror / "raw" / source.folder / "labels.json").read_text())[source.label]
+
+
+def rows(
+    mirror: Path, dataset: str, split: str, names: Sequence[str] = ()
+) -> list[tuple[str, str]]:
+    """Returns each row's text and label, with the classes' own names unless others are given."""
+    source, names = SOURCES[dataset], names or class_names(mirror, dataset)
+    found = common.read_rows(mirror / "raw" / source.folder / f"{split}.jsonl")
+    return [(row[source.text], names[row[source.label]]) for row in found]
+
+
 def draw(mirror: Path, dataset: str, names: str, shots: int, seed: int) -> Draw:
     """Fewer shots are the first of more. Queries are the first validation rows, as they come.
 
     `names` is real, arbitrary (random words) or swapped (each class has the next one's name).
     """
-    source = SOURCES[dataset]
-    folder = mirror / "raw" / source.folder
-    real = json.loads((folder / "labels.json").read_text())[source.label]
-    called = real
+    called = real = class_names(mirror, dataset)
     if names == "swapped":
         called = real[1:] + real[:1]
     elif names == "arbitrary":
         called = random.Random(dataset).sample(_WORDS.split(), len(real))
-    train, validation = (
-        [(row[source.text], called[row[source.label]]) for row in common.read_rows(folder / file)]
-        for file in ("train.jsonl", "validation.jsonl")
-    )
+    train, validation = (rows(mirror, dataset, split, called) for split in ("train", "validation"))
     # Out-of-scope rows are never shots, and are so few that all of them are queries.
     queries = [row for row in validation if row[1] != OUT_OF_SCOPE][:QUERIES]
     queries += [row for row in validation + train if row[1] == OUT_OF_SCOPE]
@@ -64,4 +82,4 @@ def draw(mirror: Path, dataset: str, names: str, shots: int, seed: int) -> Draw:
     random.Random(seed).shuffle(train)
     fresh = [row for row in dict(train).items() if row[0] not in asked]
     chosen = [row for name in called for row in [r for r in fresh if r[1] == name][:shots]]
-    return Draw(*(list(column) for rows in (chosen, queries) for column in zip(*rows, strict=True)))
+    return Draw(*(list(column) for some in (chosen, queries) for column in zip(*some, strict=True)))
