@@ -24,6 +24,7 @@ class Example:
     # For a classifier's readout or student:
     sentence: Ids | None = None  # the text alone, in a sentence encoder's tokens
     vector: Float[np.ndarray, " width"] | None = None  # the user's own embedding
+    is_restricted: bool = False  # whether its row offers only some of `choices`
 
     @property
     def identity(self) -> tuple[bytes, tuple[Answer, ...]]:

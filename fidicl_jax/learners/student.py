@@ -3,8 +3,9 @@
 The student is kernel ridge regression from a text's vector to the teacher's probabilities.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.learners.base import Fitted, LeaveOneOut, Scored, State
 from fidicl_jax.learners.readout import ridge
 from fidicl_jax.learners.readout.features import Features, VectorSource, in_windows
+from fidicl_jax.learners.readout.outliers import OutlierDetector
 
 PREFIX = "student/"
 _SHARPNESS, _PENALTY = 1.5, 0.15  # of the kernel exp(sharpness * (cosine - 1))
@@ -106,13 +108,18 @@ def fit_student(vectors: Features, taught: Probabilities, rule: Rule, agreement:
 
 @dataclass(frozen=True)
 class Cascade(Fitted):
-    """A query with choices other than `classes`, or one to explain, goes to the teacher."""
+    """Besides the doubtful queries, the teacher gets any that the student was not taught for.
+
+    Those are queries with other choices than all of `classes`, and queries to explain. Where
+    outliers are to be found, it also gets those that lie far from the shots.
+    """
 
     teacher: Fitted
     student: Student
     source: VectorSource
     classes: tuple[Answer, ...]
     rule: Rule
+    shots: Callable[[], Sequence[Example]]
 
     def __call__(self, queries: Iterable[Example]) -> Iterator[Scores]:
         return (scored.scores for scored in self.score(queries))
@@ -124,10 +131,12 @@ class Cascade(Fitted):
             yield from self.teacher.score(queries, explain=True, find_outliers=find_outliers)
             return
         for window in in_windows(queries, 4096):
-            raw = self.student.raw(self.source.vectors(window))
-            found = _as_probabilities(raw, self.rule)
+            vectors = self.source.vectors(window)
+            found = _as_probabilities(self.student.raw(vectors), self.rule)
             is_sure = self.rule.margins(found) >= self.student.least_margin
-            is_sure &= [query.choices == self.classes for query in window]
+            is_sure &= [q.choices == self.classes and not q.is_restricted for q in window]
+            if find_outliers and self._outliers:
+                is_sure &= ~self._outliers(vectors)
             doubtful = [query for query, sure in zip(window, is_sure, strict=True) if not sure]
             theirs = self.teacher.score(doubtful, find_outliers=find_outliers)
             for sure, scores in zip(is_sure, np.log(found, dtype=np.float64), strict=True):
@@ -155,6 +164,13 @@ class Cascade(Fitted):
     def warmup(self, longest: Example) -> None:
         self.teacher.warmup(longest)
         self.source.warmup(longest)
+
+    @cached_property
+    def _outliers(self) -> OutlierDetector | None:
+        if not (shots := self.shots()):
+            return None
+        block = self.source.block
+        return OutlierDetector(self.source.vectors(shots), [block], [block.source])
 
 
 def _as_probabilities(raw: Probabilities, rule: Rule) -> Probabilities:

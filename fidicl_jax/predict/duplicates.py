@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from fidicl_jax.data.examples import Example
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # A scorer reads ahead until it has enough work, which in a file of copies could be all of it.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 1 << 23
-_LARGEST_KEPT = 8192  # bytes of a result; with so many choices, a file's would fill the disk
+_LARGEST_KEPT = 2000  # bytes of a result; with so many choices, a file's would fill the disk
 
 
 def score_once(
@@ -24,7 +24,7 @@ def score_once(
     """Yields each query's result with its tag, in order. A query of None has no result."""
     # SQLite keeps a nameless database in a temporary file, behind a cache of 2 MB.
     with closing(sqlite3.connect("", check_same_thread=False)) as store:
-        store.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, result BLOB) WITHOUT ROWID")
+        store.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, result BLOB)")
         for chunk in _chunks(queries):
             keys = [_key(example) if example else None for example, _ in chunk]
             known: dict[bytes, Scored] = {}
@@ -41,14 +41,16 @@ def score_once(
                 if key and key not in known:
                     known[key] = next(results)
                     if len(pickled := pickle.dumps(known[key])) <= _LARGEST_KEPT:
-                        store.execute("INSERT INTO seen VALUES (?, ?)", [key, pickled])
+                        with suppress(sqlite3.OperationalError):  # a full disk only costs time
+                            store.execute("INSERT INTO seen VALUES (?, ?)", [key, pickled])
                 yield known[key] if key else None, tag
             next(results, None)  # a user's scorer is checked for extra rows as it ends
 
 
 def _key(example: Example) -> bytes:
     tokens, choices = example.identity
-    return hashlib.blake2b(b"%d %d %b" % (hash(choices), len(example.input), tokens)).digest()[:16]
+    about = hash(choices), len(example.input), example.is_restricted
+    return hashlib.blake2b(b"%d %d %d %b" % (*about, tokens), digest_size=16).digest()
 
 
 def _chunks(

@@ -152,7 +152,7 @@ def predict_file(
             classifier uses the student that it was saved with; False goes without.
         agreement: the share of rows on which `fast` is to agree with the full classifier. The
             default is 0.95.
-        estimate: only times a sample of the rows, and writes nothing but `save_classifier`.
+        estimate: only times a sample of the rows, and writes nothing.
         model: a Hub name, a folder, a URL, or a checkpoint from `load_checkpoint`, which keeps its
             float type and devices. The default is `classifier`'s model, or google/flan-t5-base. A
             sentence encoder here is used alone, and "none" leaves just `embedding_column`.
@@ -233,13 +233,14 @@ def predict_file(
     )
     reading = partial(ReadOptions, encoding=encoding, separator=separator, quoting=quoting)
     # Where one file is standard input, `format` is for that one, and the other goes by its name.
-    shot_options = reading(
-        columns=columns, sheet=sheet, format=None if queries == STDIN else format
-    )
+    is_piped = STDIN in (shots_file, queries, unlabelled)
+
+    def format_of(file: Path | None) -> str | None:
+        return None if is_piped and file != STDIN else format
+
+    shot_options = reading(columns=columns, sheet=sheet, format=format_of(shots_file))
     query_options = reading(
-        columns=query_columns or columns,
-        sheet=query_sheet or sheet,
-        format=None if shots_file == STDIN else format,
+        columns=query_columns or columns, sheet=query_sheet or sheet, format=format_of(queries)
     )
 
     inputs = [shots_file, queries, descriptions, template]
@@ -258,7 +259,8 @@ def predict_file(
             if saved and not prompt.embedding_column:
                 raise InputError("--embedding-column cannot change a saved classifier")
             prompt = replace(prompt, embedding_column=embedding_column)
-        needs_text = bool(saved and (saved.pins.t5 or saved.pins.encoder))
+        needs_text = False if model == NONE and encoder in (AUTO, NONE) else None
+        needs_text = bool(saved.pins.t5 or saved.pins.encoder) if saved else needs_text
         reader = RowReader(prompt, choices_column, multi_label, generate, needs_text=needs_text)
         wording = read_descriptions(descriptions, encoding) if descriptions else {}
         labelled = LabelledRows("--choices", {}, classes)
@@ -268,7 +270,7 @@ def predict_file(
         if queries:
             table = reader.open(queries, query_options, labelled=False, limit=limit)
         if unlabelled:
-            options = replace(query_options, format=format if unlabelled == STDIN else None)
+            options = replace(query_options, format=format_of(unlabelled))
             same = table if unlabelled == queries else None
             others = reader.items(same or reader.open(unlabelled, options, labelled=False))
         if table is not None and shard:
@@ -282,6 +284,8 @@ def predict_file(
             moved = encoder if saved.pins.encoder or saved.pins.student or not fast else AUTO
             predictor = saved.restore(loader.restore(saved.pins, dtype, model, moved))
             log.info("Using %s: %s was fitted with it.", predictor.settings.fusion, classifier)
+            if encoder == AUTO and predictor.models.student:
+                encoder = predictor.models.student.name  # for a new student too
             if fast is False or agreement:
                 predictor = predictor.without_student()
             predictor = _changed(predictor, settings, labelled, others, wording)
@@ -289,7 +293,8 @@ def predict_file(
             task = _new_task(labelled, table, wording, settings, multi_label=multi_label)
             task = task if others is None else task.with_unlabelled(others)
             # With another method than the readout, an encoder can only be meant for the student.
-            is_students = (fast or estimate) and settings.fusion not in (AUTO, READOUT)
+            is_readout = task.shots and settings.fusion in (AUTO, READOUT)
+            is_students = (fast or estimate) and not is_readout
             own = NONE if is_students else encoder
             models = loader.for_task(task, model or DEFAULT_MODEL, own, dtype, settings.fusion)
             prompt = replace(reader.prompt, wording=wording)
@@ -392,6 +397,8 @@ def _check_arguments(arguments: Mapping[str, Any]) -> None:
         refuse(["shard", "estimate", *["fast"] * bool(arguments["fast"])], "needs --queries")
     if arguments["fast"]:
         refuse(["explain"], "does not go with --fast, whose student cannot explain itself")
+    if arguments["estimate"]:
+        refuse(["save_classifier"], "does not go with --estimate, which writes nothing")
     if "agreement" in given:
         students.check_agreement(plain_number(arguments["agreement"]))
         refuse(["agreement"] * (not (arguments["fast"] or arguments["estimate"])), "needs --fast")

@@ -111,6 +111,8 @@ class Predictor:
         is_same = [i.key for i in task.unlabelled] == [i.key for i in self.task.unlabelled]
         pairs = map(old_and_new, self.task.shots)
         state = self.fitted.state_to_extend(pairs, same_unlabelled=is_same)
+        if any(prompt.wording.get(c) != self.prompt.wording.get(c) for c in self.task.classes):
+            state = {}  # an encoder has read the old words, which no shot's tokens show
         return Predictor(self.models, task, prompt, settings, state)._report_new_fit()
 
     def with_decision_rule(
@@ -250,7 +252,8 @@ class Predictor:
 
     def _cascade(self, found: Student) -> Fitted:
         classes = self._maker.answers(self.task.classes)
-        return Cascade(self.fitted, found, self._student_source(), classes, self._rule)
+        shots = partial(self._examples, self.task.shots)
+        return Cascade(self.fitted, found, self._student_source(), classes, self._rule, shots)
 
     def _dropping_student(self) -> "Predictor":
         warn("the student imitated the classifier as it was, so it is dropped; use --fast again")
@@ -298,7 +301,10 @@ class Predictor:
             columns = [place for place in map(self.task.find, choices) if place is not None]
             if len(set(columns)) == len(choices):
                 # The learner knows only the prompt that its shots had, with all the classes.
-                return _Query(self._maker.example(item, classes, tally), choices, columns)
+                example = self._maker.example(item, classes, tally)
+                if example and len(columns) < len(classes):
+                    example = replace(example, is_restricted=True)
+                return _Query(example, choices, columns)
             if self.task.multi_label:
                 raise InputError(f"{item.where}: with several labels a row, choices are classes")
             if not self.models.t5:

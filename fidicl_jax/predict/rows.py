@@ -36,7 +36,8 @@ class RowReader:
     # These are not in the `repr`, which a run that generates answers is resumed by.
     verbatim: bool = field(default=False, repr=False)  # a label is a free-text answer
     flags: Sequence[str] = field(default=(), repr=False)  # classes, if labels are zeros and ones
-    needs_text: bool = field(default=False, repr=False)  # even beside an embedding column
+    # Even beside an embedding column. With None, queries need it if the support has it.
+    needs_text: bool | None = field(default=None, repr=False)
 
     def _for_queries(self, support: Table) -> "RowReader":
         """Prefers the support's column names, and drops names that meant something else there."""
@@ -48,7 +49,8 @@ class RowReader:
 
         text, label = names("text", Prompt.text_columns), names("label", Prompt.label_columns)
         prompt = replace(self.prompt, text_columns=text, label_columns=label)
-        return replace(self, prompt=prompt, needs_text="text" in support.found)
+        needs_text = self.needs_text if self.needs_text is not None else "text" in support.found
+        return replace(self, prompt=prompt, needs_text=needs_text)
 
     def open(
         self, path: Path, options: ReadOptions, *, labelled: bool, limit: int | None = None

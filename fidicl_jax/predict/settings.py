@@ -125,6 +125,8 @@ class Settings:
     ) -> tuple[str, str]:
         """Returns the name of a learner that suits the task, and the reason for it."""
         name, reason = self.fusion, "it was asked for"
+        if task.unlabelled and not task.shots:
+            raise InputError("unlabelled rows refine a fit to shots; give some with --support")
         needs_readout = task.multi_label or self.priors is not None
         if (needs_readout or name not in (AUTO, ZERO_SHOT.name)) and not task.shots:
             what = "the readout" if needs_readout else name

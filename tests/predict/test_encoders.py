@@ -1,6 +1,7 @@
 """Sentence encoders and users' vectors under the readout, and which models a task gets."""
 
 import csv
+import io
 import json
 import logging
 import pickle
@@ -19,6 +20,7 @@ from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.model.sentence_encoder import load_encoder_tokenizer
 from fidicl_jax.predict import models
 from fidicl_jax.predict.demo import QUERIES, SUPPORT
+from fidicl_jax.predict.storage import read_classifier
 from fidicl_jax.predict.vectors import read_vector
 from tests import tiny
 
@@ -230,3 +232,22 @@ def test_classifiers_of_format_3_score_as_they_did():
     rows = [{"text": "my box", "e": [*start, *[0] * 6]} for start in ([3, 0], [1.4, 1.4])]
     then = [[0.0001, 0.0001, 0.9998], [0.2544, 0.481, 0.2646]]
     np.testing.assert_allclose(quick.predict_proba(rows), then, atol=1e-3)
+
+
+def test_a_description_that_comes_with_new_shots_reaches_the_encoder(encoder_folder):
+    described = {LABELS[0]: "a payment or an invoice"}
+    grown = FewShotClassifier(encoder_folder, dtype="float32").fit(TEXTS[:-1], LABELS[:-1])
+    grown.set_params(descriptions=described).partial_fit(TEXTS[-1:], LABELS[-1:])
+    whole = clone(grown).fit(TEXTS, LABELS)
+    names = [one._fitted.predictor.fitted.evidence.name_features for one in (grown, whole)]
+    np.testing.assert_allclose(*names, atol=1e-5)
+
+
+def test_unlabelled_rows_need_shots_and_may_be_piped(tiny_folder, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="give some with --support"):
+        fi.predict_file(QUERIES, choices=["a", "b"], unlabelled=QUERIES, model=tiny_folder)
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in ASKED)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
+    options = {"support": SUPPORT, "model": tiny_folder, "save_classifier": tmp_path / "saved"}
+    fi.predict_file(unlabelled="-", format="jsonl", **options)
+    assert len(read_classifier(tmp_path / "saved").task.unlabelled) == len(ASKED)

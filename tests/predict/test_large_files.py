@@ -160,6 +160,7 @@ def test_an_estimate_covers_both_ways_and_writes_nothing(teacher, tmp_path, enco
         ({"shard": "1/4"}, "shard must be"),
         ({"agreement": 0.9}, "needs --fast"),
         ({"agreement": 95, "fast": True}, "between 0 and 1"),
+        ({"estimate": True, "save_classifier": "saved"}, "writes nothing"),
         ({"explain": 2, "fast": True}, "cannot explain"),
         ({"fast": True, "encoder": "none"}, "needs a sentence encoder"),
     ],
@@ -187,3 +188,26 @@ def test_each_distinct_query_is_scored_once_and_in_order(texts, chunk):
         ]
     assert found == [(text, text) for text in texts]
     assert sorted(seen) == sorted(set(texts) - {None})
+
+
+@pytest.mark.filterwarnings("ignore::fidicl_jax.FidiclWarning")
+def test_rows_that_the_student_was_not_taught_for_go_to_the_full_classifier(tiny_folder, tmp_path):
+    rng, names = np.random.default_rng(0), ["red", "green", "blue"]
+
+    def rows(count, shift=0, **more):
+        vectors = 3 * np.eye(8)[np.arange(count) % 3] + rng.normal(size=(count, 8)) + shift
+        return [
+            {"text": "a row", "e": vector.tolist(), "label": names[n % 3], **more}
+            for n, vector in enumerate(vectors)
+        ]
+
+    odd = rows(12, choices=names[:2]) + rows(12, shift=6 * (np.arange(8) == 5))
+    for name, some in (("shots", rows(24)), ("rows", odd + rows(660))):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    options = {"support": tmp_path / "shots.jsonl", "model": tiny_folder, "embedding_column": "e"}
+    found = []
+    fi.predict_file(
+        tmp_path / "rows.jsonl", fast=True, threshold=0.1, on_row=found.append, **options
+    )
+    by = [row.added["answered_by"] for row in found]
+    assert set(by[:24]) == {"full"} and by.count("student") > 300
