@@ -2,23 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt, TypeAdapter
-
-from fidicl_jax.data.tables import ReadOptions, Table, as_text, check_output
+from fidicl_jax.data.tables import ReadOptions, Table, as_text
 from fidicl_jax.data.tables.file import STDIN
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.methods import AUTO, READOUT
-from fidicl_jax.io.atomic import check_writable
-from fidicl_jax.io.checked import check
-from fidicl_jax.io.outputs import check_distinct, claimed, sidecar
+from fidicl_jax.io.outputs import sidecar
 from fidicl_jax.io.paths import as_path
 from fidicl_jax.io.progress import shown
 from fidicl_jax.model import runtime
@@ -28,6 +23,7 @@ from fidicl_jax.model.loading import DEFAULT_MODEL
 from fidicl_jax.predict import fast as students
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.answers import Answerer, check_generates
+from fidicl_jax.predict.arguments import check_arguments, guard_files
 from fidicl_jax.predict.estimate import estimate_job
 from fidicl_jax.predict.inputs import plain_number, read_labels, read_priors
 from fidicl_jax.predict.models import NONE, ModelLoader
@@ -40,35 +36,6 @@ from fidicl_jax.predict.summary import PredictionSummary
 from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)
-
-# The arguments that a saved classifier has settled, and those for only one kind of prediction.
-_FITTING = (
-    *("support", "choices", "template", "fusion", "layout", "ensemble_rule"),
-    *("length_normalize", "multi_label", "max_tokens", "keep_tail"),
-)
-_GENERATING = ("beams", "max_new_tokens")
-_CLASSIFYING = (
-    *("choices", "choices_column", "classifier", "save_classifier", "descriptions", "top"),
-    *("threshold", "priors", "multi_label", "explain", "length_normalize", "encoder"),
-    *("embedding_column", "unlabelled", "fast", "agreement", "estimate"),
-)
-# `Settings`, `Search`, `Hardware` and `Prompt` check the other arguments.
-_TYPES: dict[str, TypeAdapter[Any]] = {
-    **dict.fromkeys(
-        ["queries", "support", "add", "descriptions", "template"], TypeAdapter(str | Path)
-    ),
-    **dict.fromkeys(
-        ["dtype", "separator", "encoding", "format", "embedding_column"], TypeAdapter(str)
-    ),
-    **dict.fromkeys(["unlabelled", "encoder"], TypeAdapter(str | Path)),
-    "shard": TypeAdapter(tuple[int, int]),
-    "tuning": TypeAdapter(Mapping[str, Any]),
-    "on_row": TypeAdapter(Callable[..., Any]),
-    **dict.fromkeys(["length_normalize", "fast", "estimate"], TypeAdapter(bool)),
-    **dict.fromkeys(["limit", "top", "explain"], TypeAdapter(PositiveInt)),
-    **dict.fromkeys(["columns", "query_columns"], TypeAdapter(Sequence[str])),
-    **dict.fromkeys(["multi_label", "keep_tail", "generate", "quoting"], TypeAdapter(bool)),
-}
 
 
 def predict_file(
@@ -204,7 +171,7 @@ def predict_file(
             is also an input or is being written by another call. No earlier output is lost.
     """
     # All that can be checked without the model comes first, as loading it is slow.
-    _check_arguments(dict(locals()))
+    check_arguments(dict(locals()), predict_file.__kwdefaults__ or {})
     began = time.perf_counter()
     settings = Settings(
         fusion=fusion or AUTO,
@@ -246,7 +213,7 @@ def predict_file(
     inputs = [shots_file, queries, descriptions, template]
     inputs += [] if unlabelled == queries else [unlabelled]
     is_extended = bool(add or unlabelled or fast)
-    guard = _guard_files(output, save_classifier, classifier, inputs, extending=is_extended)
+    guard = guard_files(output, save_classifier, classifier, inputs, extending=is_extended)
     with guard, runtime.compile_cache(), shown(progress):
         saved = storage.read_classifier(classifier) if classifier else None
         if saved:
@@ -372,65 +339,6 @@ def _changed(
         predictor.report()
         return predictor
     return predictor.extended(task, descriptions, asked.priors)
-
-
-def _check_arguments(arguments: Mapping[str, Any]) -> None:
-    """Refuses arguments of the wrong type, and those that do not go together."""
-    defaults = predict_file.__kwdefaults__ or {}
-    given = {name for name, value in arguments.items() if value is not defaults.get(name)}
-
-    def refuse(names: Iterable[str], why: str) -> None:
-        for name in names:
-            if name in given:
-                raise InputError(f"--{name.replace('_', '-')} {why}")
-
-    for name, adapter in _TYPES.items():
-        if name in given:
-            check(adapter, plain_number(arguments[name]), name)
-    if "generate" in given:
-        refuse(_CLASSIFYING, "does not go with --generate")
-    else:
-        refuse(_GENERATING, "needs --generate")
-    if "queries" not in given and ("output" in given or "save_classifier" not in given):
-        raise InputError("give the rows to classify with --queries")
-    if "queries" not in given:
-        refuse(["shard", "estimate", *["fast"] * bool(arguments["fast"])], "needs --queries")
-    if arguments["fast"]:
-        refuse(["explain"], "does not go with --fast, whose student cannot explain itself")
-    if arguments["estimate"]:
-        refuse(["save_classifier"], "does not go with --estimate, which writes nothing")
-    if "agreement" in given:
-        students.check_agreement(plain_number(arguments["agreement"]))
-        refuse(["agreement"] * (not (arguments["fast"] or arguments["estimate"])), "needs --fast")
-    if "shard" in given and not 1 <= arguments["shard"][0] <= arguments["shard"][1]:
-        raise InputError("there is no shard {}/{}: shards count from 1".format(*arguments["shard"]))
-    if "classifier" not in given:
-        refuse(["add"], "adds to a saved classifier; name one with --classifier")
-    else:
-        settled = _FITTING if "add" in given else (*_FITTING, "descriptions")
-        refuse(settled, "cannot change a saved classifier")
-
-
-def _guard_files(
-    output: Path | None,
-    save_to: Path | None,
-    classifier: Path | None,
-    inputs: Sequence[str | Path | None],
-    *,
-    extending: bool,
-) -> AbstractContextManager[None]:
-    """Checks that the outputs can be written, and returns the lock on them."""
-    if inputs.count(STDIN) > 1:
-        raise InputError("only one file can be standard input")
-    save_to, classifier = (path and storage.classifier_file(path) for path in (save_to, classifier))
-    check_distinct([output, save_to], inputs)
-    # An extended classifier holds all of the old one, and so may take its place.
-    check_distinct([output] if extending else [output, save_to], [classifier])
-    if output:
-        check_output(output)
-    if save_to:
-        check_writable(save_to)
-    return claimed(output, save_to)
 
 
 def _without_none(**values: Any) -> dict[str, Any]:

@@ -48,9 +48,10 @@ class Prompt:
     # The names that the text and the label go by in a file, in order of preference.
     text_columns: Sequence[str] = ("text", "input")
     label_columns: Sequence[str] = ("label", "target")
-    embedding_column: str | None = None  # of the user's own vectors
+    # These two are not in the `repr`, which a run that generates answers is resumed by.
+    embedding_column: str | None = field(default=None, repr=False)  # of the user's own vectors
     # What a T5 reads for a label whose words it cannot, in place of `wording`.
-    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    stand_ins: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         count = self.max_tokens

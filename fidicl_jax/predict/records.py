@@ -130,10 +130,7 @@ def answer_table(
     model = checkpoint.fingerprint, checkpoint.model.dtype_name
     fusion = checkpoint.record.fusion if settings.fusion == AUTO else settings.fusion
     identity = repr((*model, settings, answerer.search, reader, answerer.shots))
-    # Without the fields that only classifying uses, as earlier releases' journals have it.
-    identity = identity.replace(", embedding_column=None, stand_ins={}", "").replace(
-        ", vector=None", ""
-    )
+    identity = identity.replace(", vector=None", "")  # which earlier releases' items lack
     predict_rows(
         table,
         reader,
