@@ -10,7 +10,7 @@ from unittest.mock import MagicMock
 # The package imports these for annotations, downloads, text and users' files. No part calls them.
 UNUSED = (
     "bs4", "filelock", "huggingface_hub", "jaxtyping", "platformdirs", "pyarrow", "pydantic",
-    "python_calamine", "safetensors", "sentencepiece", "xlrd",
+    "python_calamine", "safetensors", "sentencepiece", "tokenizers", "xlrd",
 )  # fmt: skip
 
 
