@@ -13,6 +13,12 @@ if not os.path.isdir(f"{__path__[0]}/launch"):  # noqa: PTH112
 
 # Each is imported on first use, so that `import fidicl_jax` does not start JAX.
 _MODULES = {
+    "Calibration": "predict.thresholds",
+    "Check": "api.check",
+    "Evaluation": "predict.evaluation",
+    "check_file": "api.check",
+    "serve": "service.server",
+    "suggest_file": "predict.suggestions",
     "Estimate": "predict.summary",
     "Experiment": "config.experiment",
     "FewShotClassifier": "predict.classifier",

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby, product
 from pathlib import Path
 from statistics import median
@@ -99,8 +99,8 @@ def seconds(function: Any, *arguments: Any) -> float:
 def measure(classifier: Any, cell: Cell, mirror: Path) -> dict[str, Any]:
     # Zero-shot takes only its classes from the shots.
     data = sets.draw(mirror, cell.dataset, cell.names, cell.shots or 2, cell.draw)
-    unlabelled = [data.queries] if cell.method == "auto-unlabelled" else []
-    fitting = seconds(classifier.fit, data.texts, data.labels, *unlabelled)
+    more = {"unlabelled": data.queries} if cell.method == "auto-unlabelled" else {}
+    fitting = seconds(partial(classifier.fit, **more), data.texts, data.labels)
     odds, gold = classifier.predict_proba(data.queries), np.array(data.gold)
     sure, right = odds.max(1), classifier.classes_[odds.argmax(1)] == gold
     known = gold != sets.OUT_OF_SCOPE

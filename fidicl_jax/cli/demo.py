@@ -1,12 +1,13 @@
 """Route a few help-desk messages, then time FiD's cache against concatenation."""
 
 import argparse
+from pathlib import Path
 
 from fidicl_jax.cli import options
 from fidicl_jax.cli.predictions import TablePrinter, print_summary
 from fidicl_jax.model.hardware import Hardware
 from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
-from fidicl_jax.predict.demo import QUERIES, SUPPORT, seconds_per_query
+from fidicl_jax.predict.demo import QUERIES, SUPPORT, copy_files, seconds_per_query
 from fidicl_jax.predict.files import predict_file
 
 _METHODS = {
@@ -17,9 +18,13 @@ _METHODS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
+    parser.add_argument("--copy", type=Path, metavar="DIR", help="only copy its tables here")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.copy:
+        print(f"Copied {', '.join(copy_files(args.copy))} (all model-written and model-labelled).")
+        return
     about = "Routing help-desk messages from a few examples (all model-written and model-labelled)."
     print(about, flush=True)
     checkpoint = open_model(args.model or DEFAULT_MODEL, args.dtype or "auto", Hardware())

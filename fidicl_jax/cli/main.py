@@ -15,6 +15,9 @@ from fidicl_jax.io import program
 COMMANDS = {
     "demo": "classify a small built-in example, and time FiD against concatenation",
     "predict": "classify a file from a few labelled rows",
+    "suggest": "choose the rows to label next",
+    "check": "describe a saved classifier, score it, and calibrate its threshold",
+    "serve": "serve a saved classifier over HTTP",
     "tasks": "list, show and build the registered tasks",
     "train": "meta-train a model from gin files",
     "export": "export a kept checkpoint of a training run",
@@ -29,7 +32,8 @@ COMMANDS = {
     "launch": "run a command on a TPU pod, a GPU host or Slurm",
     "report": "tabulate and chart results and studies beside the paper's figures",
 }
-_WITHOUT_HARDWARE = ("demo", "experts", "heads", "forecast")  # the rest check their own devices
+# The other commands check their own devices.
+_WITHOUT_HARDWARE = ("demo", "suggest", "check", "serve", "experts", "heads", "forecast")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from fidicl_jax.fusion.methods import METHODS
+from fidicl_jax.io import modules
 from fidicl_jax.model.loading import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -40,6 +41,36 @@ def positive(text: str) -> int:
 def add_model(group: argparse._ActionsContainer) -> None:
     group.add_argument("--model", help=f"a Hub name, folder or URL (default: {DEFAULT_MODEL})")
     group.add_argument("--dtype", help="auto (default), float32, bfloat16 or int8")
+
+
+def add_models(group: argparse._ActionsContainer) -> None:
+    """Adds the flags for a classifier's models, and for the modules that its method may need."""
+    add_model(group)
+    add = group.add_argument
+    add("--encoder", metavar="NAME", help="a sentence encoder to add, or none (default: auto)")
+    add("--module", action="append", default=[], help="adds a method: a module or .py file")
+
+
+def add_reading(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("reading")
+    add = group.add_argument
+    add("--text-column", metavar="NAME", help="default: text or input")
+    add("--label-column", metavar="NAME", help="default: label or target")
+    add("--embedding-column", metavar="NAME", help="your own vector for each row")
+    add("--columns", type=names, metavar="A,B", help="names, for files with no header")
+    add("--format", metavar="NAME", help="such as jsonl, for standard input or a misnamed file")
+    add("--sheet", metavar="NAME", help="the workbook's sheet")
+    add("--separator", metavar="CHAR", help="default: found from the header")
+    add("--no-quoting", dest="quoting", action="store_false", help="read quote marks as text")
+    add("--encoding", metavar="NAME", help="for text that is not Unicode or Windows-1252")
+    return group
+
+
+def arguments(args: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """Loads the user's modules, and returns the flags for the library: all but the `own` ones."""
+    modules.load(args.module)
+    others = ("run", "fidicl_command", "gin_bindings", "module", *own)
+    return {name: value for name, value in vars(args).items() if name not in others}
 
 
 def add_scoring(group: argparse._ActionsContainer) -> None:

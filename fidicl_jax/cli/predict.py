@@ -1,7 +1,7 @@
 """Classify the rows of a file from a few labelled rows."""
 
 import argparse
-import inspect
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,6 @@ from fidicl_jax.cli import options
 from fidicl_jax.cli.predictions import TablePrinter, print_answer, print_summary
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import FINETUNE, T_FEW
-from fidicl_jax.io import modules
 from fidicl_jax.predict.files import predict_file
 
 
@@ -21,8 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--queries", metavar="FILE", help="the rows to classify")
     add("--output", metavar="FILE", help=".csv, .jsonl or .parquet (default: a table)")
     add("--save-classifier", metavar="FILE", help="keep the fitted classifier")
+    add("--include-model", action="store_true", help="save it as a folder, with the weights")
     add("--classifier", metavar="FILE", help="a saved one, in place of --support")
-    add("--add", metavar="FILE", help="more labelled rows, for --classifier")
+    add("--add", metavar="FILE", help="more or corrected labelled rows, for --classifier")
+    add("--remove", type=_shots, metavar="FILE|N,N", help="its shots to drop, by text or number")
     add("--descriptions", metavar="FILE", help="with the columns label and description")
     add("--limit", type=options.positive, metavar="N", help="classify only the first N rows")
     add("--top", type=options.positive, metavar="N", help="give only the N likeliest choices")
@@ -36,20 +37,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", type=_shard, metavar="I/N", help="classify the Ith of N parts, from 1")
 
     group = parser.add_argument_group("method (by default, as the checkpoint records)")
-    options.add_model(group)
+    options.add_models(group)
     add = group.add_argument
-    add("--encoder", metavar="NAME", help="a sentence encoder to add, or none (default: auto)")
     add("--fusion", help=options.FUSIONS)
     add("--template", help="Jinja over a row's columns, or a file that holds it")
     add("--choices", type=options.names, metavar="A,B", help="default: the support's labels")
     options.add_scoring(group)
-    add("--module", action="append", default=[], help="adds a method: a module or .py file")
 
     add = parser.add_argument_group("deciding").add_argument
-    add("--threshold", type=float, metavar="P", help="give no label with less probability")
+    add(
+        "--threshold",
+        type=threshold,
+        metavar="P",
+        help="give no label with less probability; A=0.9,B=0.6 for each class",
+    )
+    add("--none-label", metavar="LABEL", help="the label of queries that ought to get none")
     add("--priors", type=options.shares, metavar="A=9,B=1", help="the classes' shares, or uniform")
     add("--multi-label", action="store_true", help="a row may have several labels")
-    explain = "give the N shots that weighed most (default: 3)"
+    explain = "give N shots for the prediction, and N for the runner-up (default: 3)"
     add("--explain", type=options.positive, nargs="?", const=3, metavar="N", help=explain)
     add("--max-tokens", type=options.positive, metavar="N", help="cut longer texts")
     add("--keep-tail", action="store_true", help="cut a text's middle, not its end")
@@ -59,31 +64,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--beams", type=options.positive, metavar="N", help="default: 1, which is greedy")
     add("--max-new-tokens", type=options.positive, metavar="N", help="of an answer (default: 64)")
 
-    add = parser.add_argument_group("reading").add_argument
-    add("--text-column", metavar="NAME", help="default: text or input")
-    add("--label-column", metavar="NAME", help="default: label or target")
+    add = options.add_reading(parser).add_argument
     add("--choices-column", metavar="NAME", help="a list for each row (default: choices)")
-    add("--embedding-column", metavar="NAME", help="your own vector for each row")
-    add("--columns", type=options.names, metavar="A,B", help="names, for files with no header")
-    add("--query-columns", type=options.names, metavar="A,B", help="the same, for queries alone")
-    add("--format", metavar="NAME", help="such as jsonl, for standard input or a misnamed file")
-    add("--sheet", metavar="NAME", help="the workbook's sheet")
-    add("--query-sheet", metavar="NAME", help="the same, for queries alone")
-    add("--separator", metavar="CHAR", help="default: found from the header")
-    add("--no-quoting", dest="quoting", action="store_false", help="read quote marks as text")
-    add("--encoding", metavar="NAME", help="for text that is not Unicode or Windows-1252")
+    add("--query-columns", type=options.names, metavar="A,B", help="--columns, for queries alone")
+    add("--query-sheet", metavar="NAME", help="--sheet, for queries alone")
     options.add_devices(parser, hosts=False)
     options.add_gin(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    modules.load(args.module)
-    # Each flag goes to the argument of its name.
-    names = inspect.signature(predict_file).parameters
-    flags = {name: value for name, value in vars(args).items() if name in names}
+    flags = options.arguments(args, "gin_file")
     printer = print_answer if args.generate else TablePrinter(args.top)
     on_row = None if args.output else printer
     print_summary(predict_file(**flags, tuning=_tuning(args), on_row=on_row))
+
+
+def threshold(text: str) -> float | str | dict[str, float]:
+    return options.shares(text) if "=" in text else float(text)
+
+
+def _shots(text: str) -> str | tuple[int, ...]:
+    return options.numbers(text) if re.fullmatch(r"[0-9]+(, ?[0-9]+)*", text) else text
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -29,9 +29,10 @@ class TablePrinter:
         self._print(row.text, *lines[0], row.label or "")
         for line in lines[1:]:
             self._print("", *line, "")
-        for shot in row.added.get("explanation") or ():
-            text = f"  shot {shot['shot']}: {shot['text']}"
-            self._print(text, shot["label"], f"weight {shot['weight']:.2f}", "")
+        for column, start in (("explanation", ""), ("runner_up_explanation", "runner-up's ")):
+            for shot in row.added.get(column) or ():
+                text = f"  {start}shot {shot['shot']}: {shot['text']}"
+                self._print(text, shot["label"], f"weight {shot['weight']:.2f}", "")
 
     def _print_header(self, first: PredictedRow) -> None:
         longest = max(map(cell_len, first.classes), default=_CHOICE_WIDTH)
@@ -70,6 +71,7 @@ def print_summary(summary: PredictionSummary) -> None:
     if scored:
         print(f"Accuracy: {summary.accuracy:.1%} ({correct:,} of {scored:,} labelled rows)")
     if 0 < answered < scored:
+        correct -= summary.rejected
         print(f"Where it answered: {correct / answered:.1%} ({correct:,} of {answered:,})")
 
 

@@ -35,6 +35,15 @@ class SupportSet(NamedTuple):
     log_priors: Float[np.ndarray, " classes"] | None = None  # in place of the shots' shares
     name_sentences: Sequence[Ids] = ()  # each class's name, in a sentence encoder's tokens
     tokenize_unlabelled: Callable[[], Sequence[Example]] = tuple  # rows that may refine the fit
+    weights: Float[np.ndarray, " shots"] | None = None  # with a mean of one
+
+
+class Kept(NamedTuple):
+    """What a new task has of an old one. The old shots and classes come first in it."""
+
+    shots: list[int]  # their places in the old task
+    classes: list[int]
+    unlabelled: bool  # whether the unlabelled rows stay as they were
 
 
 class Scored(NamedTuple):
@@ -88,13 +97,10 @@ class Fitted:
         """Returns what would be slow to learn again. `Learner.fit` takes it back."""
         return {}
 
-    def state_to_extend(
-        self, shots: Iterable[tuple[Example, Example]], *, same_unlabelled: bool
-    ) -> State:
-        """Returns the part of the state that still holds once shots or classes are added.
+    def state_to_keep(self, kept: Kept, shots: Iterable[tuple[Example, Example]]) -> State:
+        """Returns the part of the state that still holds once shots or classes change.
 
-        `shots` pairs each old shot, as it was, with the same shot in the new prompt.
-        `same_unlabelled` says whether the unlabelled rows stay as they were.
+        `shots` pairs each kept shot, as it was, with the same shot in the new prompt.
         """
         return {}
 

@@ -30,7 +30,7 @@ class Rule(NamedTuple):
     """How probabilities become labels, which is what the student must agree on."""
 
     multi_label: bool
-    threshold: float | None
+    threshold: float | Float[np.ndarray, " classes"] | None
 
     def labels(self, probabilities: Probabilities) -> Bool[np.ndarray, "texts classes"]:
         is_enough = probabilities >= self._least
@@ -42,12 +42,13 @@ class Rule(NamedTuple):
         if self.multi_label:
             return np.abs(probabilities - self._least).min(1)
         second, best = np.sort(probabilities, 1)[:, -2:].T
-        if not self._least:
+        if not np.any(self._least):
             return best - second
-        return np.minimum(np.where(best < self._least, 1, best - second), abs(best - self._least))
+        least = np.broadcast_to(self._least, probabilities.shape[1])[probabilities.argmax(1)]
+        return np.minimum(np.where(best < np.min(self._least), 1, best - second), abs(best - least))
 
     @property
-    def _least(self) -> float:
+    def _least(self) -> float | Float[np.ndarray, " classes"]:
         return 0.5 * self.multi_label if self.threshold is None else self.threshold
 
 

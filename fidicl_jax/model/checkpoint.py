@@ -43,6 +43,7 @@ class Checkpoint:
         fingerprint: a hash of the weights, config and tokenizer as they were loaded.
         method_params: the parameters of its fusion method, experts or heads.
         attention: the encoder's attention kernel, if one was asked for. It is never saved.
+        files: the local path of each file that it was loaded from.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Checkpoint:
     fingerprint: str
     method_params: Mapping[str, np.ndarray] = field(default_factory=dict)
     attention: str | None = None
+    files: Mapping[str, Path] = field(default_factory=dict, repr=False)
 
 
 def load_checkpoint(
@@ -93,7 +95,8 @@ def load_checkpoint(
     own = read_params(files) if record.fusion or record.system else {}
     for value in own.values():
         digest.update(value.tobytes())
-    return Checkpoint(files.name, model, tokenizer, record, digest.hexdigest()[:16], own)
+    fingerprint = digest.hexdigest()[:16]
+    return Checkpoint(files.name, model, tokenizer, record, fingerprint, own, files=files.found)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -30,16 +30,21 @@ class CheckpointFiles:
     name: str
     folder: Path
     on_hub: bool = False
+    found: dict[str, Path] = field(default_factory=dict, compare=False)  # all that `find` gave
 
     def find(self, *choices: str) -> Path | None:
         """Returns the first of these files that the checkpoint has. No other is downloaded."""
         for file in choices:
-            path = self.folder / file
-            if self.on_hub and not path.is_file():
-                self._download(file)
-            if path.is_file():
+            if path := self._fetch(file):
+                self.found[file] = path
                 return path
         return None
+
+    def _fetch(self, file: str) -> Path | None:
+        path = self.folder / file
+        if self.on_hub and not path.is_file():
+            self._download(file)
+        return path if path.is_file() else None
 
     def lacks(self, what: str) -> InputError:
         why = ", or it is not cached and the Hub cannot be reached" if self.on_hub else ""
@@ -74,10 +79,9 @@ class _BucketFiles(CheckpointFiles):
 
     listed: dict[str, str] = field(default_factory=dict)
 
-    def find(self, *choices: str) -> Path | None:
-        return next((self._cached(file) for file in choices if file in self.listed), None)
-
-    def _cached(self, file: str) -> Path:
+    def _fetch(self, file: str) -> Path | None:
+        if file not in self.listed:
+            return None
         source, stamp = self.folder / file, self.listed[file]
         if not stamp:
             raise InputError(f"cannot tell when {source} was written; copy the model to a folder")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,6 +122,7 @@ class SentenceEncoder:
     normalizes: bool
     fingerprint: str
     dtype_name: str
+    files: Mapping[str, Path]  # that it was loaded from
 
     @property
     def width(self) -> int:
@@ -170,7 +171,15 @@ def load_encoder(
     described = repr((config.kind, config.activation, poolings, normalizes, text_settings))
     fingerprint = hashlib.sha256(described.encode() + sample).hexdigest()[:16]
     return SentenceEncoder(
-        files.name, model, mesh, tokenizer, poolings, normalizes, fingerprint, dtype_name
+        files.name,
+        model,
+        mesh,
+        tokenizer,
+        poolings,
+        normalizes,
+        fingerprint,
+        dtype_name,
+        files.found,
     )
 
 

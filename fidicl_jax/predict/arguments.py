@@ -1,7 +1,8 @@
-"""Checks the arguments of `predict_file`, and guards its outputs, before a model is loaded."""
+"""Checks the arguments of the calls on files, and guards their outputs, before a model loads."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import check_writable
 from fidicl_jax.io.checked import check
 from fidicl_jax.io.outputs import check_distinct, claimed
+from fidicl_jax.predict import bundle, storage
 from fidicl_jax.predict import fast as students
-from fidicl_jax.predict import storage
 from fidicl_jax.predict.inputs import plain_number
 
 # The arguments that a saved classifier has settled, and those for only one kind of prediction.
@@ -22,43 +23,62 @@ _FITTING = (
     *("support", "choices", "template", "fusion", "layout", "ensemble_rule"),
     *("length_normalize", "multi_label", "max_tokens", "keep_tail"),
 )
+_READING = ("columns", "format", "sheet", "separator", "quoting", "encoding")
 _GENERATING = ("beams", "max_new_tokens")
 _CLASSIFYING = (
     *("choices", "choices_column", "classifier", "save_classifier", "descriptions", "top"),
     *("threshold", "priors", "multi_label", "explain", "length_normalize", "encoder"),
-    *("embedding_column", "unlabelled", "fast", "agreement", "estimate"),
+    *("embedding_column", "unlabelled", "fast", "agreement", "estimate", "none_label"),
 )
 # `Settings`, `Search`, `Hardware` and `Prompt` check the other arguments.
 _TYPES: dict[str, TypeAdapter[Any]] = {
     **dict.fromkeys(
-        ["queries", "support", "add", "descriptions", "template"], TypeAdapter(str | Path)
+        ["queries", "support", "add", "descriptions", "template", "pool", "labelled"],
+        TypeAdapter(str | Path),
     ),
     **dict.fromkeys(
         ["dtype", "separator", "encoding", "format", "embedding_column"], TypeAdapter(str)
     ),
     **dict.fromkeys(["unlabelled", "encoder"], TypeAdapter(str | Path)),
+    "remove": TypeAdapter(str | Path | Sequence[int]),
     "shard": TypeAdapter(tuple[int, int]),
     "tuning": TypeAdapter(Mapping[str, Any]),
     "on_row": TypeAdapter(Callable[..., Any]),
     **dict.fromkeys(["length_normalize", "fast", "estimate"], TypeAdapter(bool)),
     **dict.fromkeys(["limit", "top", "explain"], TypeAdapter(PositiveInt)),
     **dict.fromkeys(["columns", "query_columns"], TypeAdapter(Sequence[str])),
-    **dict.fromkeys(["multi_label", "keep_tail", "generate", "quoting"], TypeAdapter(bool)),
+    **dict.fromkeys(
+        ["multi_label", "keep_tail", "generate", "quoting", "include_model"], TypeAdapter(bool)
+    ),
 }
 
 
-def check_arguments(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """Refuses arguments of the wrong type, and those that do not go together."""
+def check_arguments_of(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+    """Makes the checks that all calls on files share, and returns the names that were given."""
     given = {name for name, value in arguments.items() if value is not defaults.get(name)}
-
-    def refuse(names: Iterable[str], why: str) -> None:
-        for name in names:
-            if name in given:
-                raise InputError(f"--{name.replace('_', '-')} {why}")
-
     for name, adapter in _TYPES.items():
         if name in given:
             check(adapter, plain_number(arguments[name]), name)
+    for name in arguments.get("reading", ()):
+        if name not in _READING:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+    if "save_classifier" not in given:
+        _refuse(given, ["include_model"], "needs --save-classifier")
+    if "classifier" in given:
+        _refuse(given, _FITTING, "cannot change a saved classifier")
+    return given
+
+
+def _refuse(given: set[str], names: Iterable[str], why: str) -> None:
+    for name in names:
+        if name in given:
+            raise InputError(f"--{name.replace('_', '-')} {why}")
+
+
+def check_arguments(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuses arguments of `predict_file` that have the wrong type, or do not go together."""
+    given = check_arguments_of(arguments, defaults)
+    refuse = partial(_refuse, given)
     if "generate" in given:
         refuse(_CLASSIFYING, "does not go with --generate")
     else:
@@ -78,9 +98,9 @@ def check_arguments(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -
         raise InputError("there is no shard {}/{}: shards count from 1".format(*arguments["shard"]))
     if "classifier" not in given:
         refuse(["add"], "adds to a saved classifier; name one with --classifier")
-    else:
-        settled = _FITTING if "add" in given else (*_FITTING, "descriptions")
-        refuse(settled, "cannot change a saved classifier")
+        refuse(["remove"], "removes from a saved classifier; name one with --classifier")
+    elif "add" not in given:
+        refuse(["descriptions"], "cannot change a saved classifier")
 
 
 def guard_files(
@@ -90,10 +110,13 @@ def guard_files(
     inputs: Sequence[str | Path | None],
     *,
     extending: bool,
+    include_model: bool = False,
 ) -> AbstractContextManager[None]:
     """Checks that the outputs can be written, and returns the lock on them."""
     if inputs.count(STDIN) > 1:
         raise InputError("only one file can be standard input")
+    if save_to and include_model:
+        bundle.make_folder(save_to)
     save_to, classifier = (path and storage.classifier_file(path) for path in (save_to, classifier))
     check_distinct([output, save_to], inputs)
     # An extended classifier holds all of the old one, and so may take its place.

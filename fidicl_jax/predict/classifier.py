@@ -1,7 +1,6 @@
 """The Python interface, in scikit-learn's conventions."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,23 +17,29 @@ from fidicl_jax.io.paths import as_path
 from fidicl_jax.model import runtime
 from fidicl_jax.model.loading import DEFAULT_MODEL
 from fidicl_jax.predict import pickling, storage
+from fidicl_jax.predict.corrections import revised
+from fidicl_jax.predict.evaluation import Evaluation, evaluate
 from fidicl_jax.predict.fit_state import FitState
 from fidicl_jax.predict.inputs import (
+    TRAINING_SET,
     Inputs,
     plain_number,
+    read_by_class,
     read_items,
-    read_label_sets,
+    read_labelled,
     read_labels,
-    read_priors,
+    read_shot_keys,
+    read_shots,
 )
-from fidicl_jax.predict.labels import WITHHELD, label_key
-from fidicl_jax.predict.models import NONE, ModelLoader
+from fidicl_jax.predict.models import NONE, ModelLoader, Models
+from fidicl_jax.predict.pool import Pool, check_count, models_for
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.task import FewShotTask, Item, labelled
-
-_SOURCE = "the training set"
+from fidicl_jax.predict.summary import AccuracyCounter
+from fidicl_jax.predict.task import FewShotTask, Item
+from fidicl_jax.predict.text_vectors import TextVectors
+from fidicl_jax.predict.thresholds import check_precision
 
 # Or two threads that add shots would each start from the same fit, and one's would be lost.
 _LEARNING = threading.RLock()
@@ -62,8 +67,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             the checkpoint's setting, or a fine-tuning baseline's own.
         descriptions: for any label, the words that the model reads in its place.
         priors: each class's share of the queries, or `"uniform"`. Only the readout takes them.
-        threshold: the least probability at which a label is given. With one, the readout also
-            gives no label to a text that is unlike every shot.
+        threshold: the least probability at which a label is given, or a mapping of one for each
+            class, in which None means never. With a threshold, the readout also gives no label to
+            a text that is unlike every shot.
         multi_label: whether a row may have any number of labels. Only the readout can do that.
         max_tokens: the most tokens of each text to read.
         keep_tail: whether a text that is cut keeps its end as well as its start.
@@ -72,6 +78,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             default model, `"auto"` chooses one by the shots' language; with another, it adds none.
         embedding_column: the column, or key, of your own vectors. An input may then also be just
             a vector, as in a 2-D array.
+        abstain_label: what a text with no label gets in place of None, such as `"human"`, so that
+            scikit-learn's metrics can read it. It is a number if the labels are numbers.
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns. They are sorted, unless
@@ -79,6 +87,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         fusion_: the method in use, which is `"readout"` where `auto` chose that.
         encoder_: the name of the sentence encoder in use, or None.
         self_check_: the readout's leave-one-out results, or None.
+        shots_: for each shot, a dict of `shot` (its number, from 1), `text`, `label` and `weight`.
+        calibration_: the `Calibration` that `calibrate` made, while its promise holds, or None.
     """
 
     _fitted: FitState
@@ -98,13 +108,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         length_normalize: bool | None = None,
         descriptions: Mapping[Any, str] | None = None,
         priors: Mapping[Any, float] | str | None = None,
-        threshold: float | None = None,
+        threshold: float | Mapping[Any, float | None] | None = None,
         multi_label: bool = False,
         max_tokens: int | None = None,
         keep_tail: bool = False,
         tuning: Mapping[str, Any] | None = None,
         encoder: str | Path = "auto",
         embedding_column: str | None = None,
+        abstain_label: Any = None,
     ) -> None:
         self.model = model
         self.fusion = fusion
@@ -123,6 +134,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.tuning = tuning
         self.encoder = encoder
         self.embedding_column = embedding_column
+        self.abstain_label = abstain_label
 
     @classmethod
     @runtime.compile_cache()
@@ -133,13 +145,22 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return classifier
 
     @runtime.compile_cache()
-    def fit(self, X: Inputs, y: Iterable[Any], unlabelled: Inputs | None = None) -> Self:
+    def fit(
+        self,
+        X: Inputs,
+        y: Iterable[Any],
+        sample_weight: Any = None,
+        *,
+        unlabelled: Inputs | None = None,
+    ) -> Self:
         """Learns from the rows that have a label, in place of any earlier shots.
 
         Args:
             X: the texts, or rows of the columns that `template` reads.
             y: a label for each row. With `multi_label`, a list of labels for each, or a table of
                 zeros and ones.
+            sample_weight: how much each row counts against the others, for the readout. A row
+                with a weight of 0 is left out.
             unlabelled: more inputs of the same kind, such as the queries. The readout refines its
                 fit on a sample of them, unless that predicts the left-out shots worse.
 
@@ -151,32 +172,71 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """
         runtime.check_not_forked()
         with _LEARNING:
-            return self._fit(X, y, self.choices, unlabelled)
+            return self._fit(X, y, self.choices, sample_weight, unlabelled)
 
     @runtime.compile_cache()
     def partial_fit(
         self, X: Inputs, y: Iterable[Any], classes: Iterable[Any] | None = None
     ) -> Self:
-        """Adds shots, and any new classes. The readout encodes only the new shots."""
+        """Adds shots, and any new classes. The text of an old shot replaces that shot's label.
+
+        The readout encodes only the new shots.
+        """
         runtime.check_not_forked()
         with _LEARNING:
             if not hasattr(self, "_fitted"):
                 return self._fit(X, y, self.choices if classes is None else classes)
-            old, params, settings = self._fitted, self._params(), self._settings()
-            named = [] if classes is None else read_labels(classes, "classes")
-            shots, values, columns = self._shots(X, y, old.predictor.prompt, named or old.values)
-            named += columns
-            names = [*map(as_text, named)]
-            task = old.predictor.task.extended([*shots.values()], _SOURCE, names, [*shots])
-            # The priors and descriptions may name the new classes.
-            predictor = old.predictor.with_decision_rule(settings.threshold, None)
-            predictor = predictor.extended(task, self._descriptions(), settings.priors)
-            used = {name: params[name] for name in ("threshold", "priors")}
-            if set(params["descriptions"] or ()) >= set(old.params["descriptions"] or ()):
-                used["descriptions"] = params["descriptions"]  # only `fit` takes one away
-            self._adopt(predictor, task.values(old.values + named + values), old.params | used)
-            self._current()
-            return self
+            old, named = self._fitted, [] if classes is None else read_labels(classes, "classes")
+            shots, values, columns = read_shots(
+                X, y, None, old.predictor.prompt, named or old.values, multi_label=self.multi_label
+            )
+            if not shots:
+                raise InputError(f"{TRAINING_SET} has no rows")
+            return self._revise(shots, [], named + columns, values)
+
+    @runtime.compile_cache()
+    def remove(self, shots: Iterable[int | str | Mapping[str, Any]]) -> Self:
+        """Drops shots, each given by its number, by its text or row, or as `shots_` lists it."""
+        with _LEARNING:
+            return self._revise({}, read_shot_keys(shots, self._current().predictor.prompt), [], [])
+
+    @property
+    def shots_(self) -> list[dict[str, Any]]:
+        fitted = self._fitted
+        task = fitted.predictor.task
+        return task.listed_shots(dict(zip(task.classes, fitted.values, strict=True)))
+
+    @runtime.compile_cache()
+    def suggest(self, pool: Inputs, n: int = 16, skip: Iterable[int] = ()) -> list[int]:
+        """Returns the positions of the `n` rows that are most worth labelling next, best first.
+
+        Before any fit, the rows cover the pool. After one, they also favour doubtful rows, and
+        avoid the shots and near copies. The pool's vectors are cached on disk.
+
+        Args:
+            pool: unlabelled inputs. Of a large pool, a sample is considered.
+            n: how many to choose, up to 1,000.
+            skip: the positions of more rows to avoid, such as those that fit no class.
+        """
+        check_count(n := plain_number(n))
+        predictor = self._current().predictor if hasattr(self, "_fitted") else None
+        prompt = predictor.prompt if predictor else self._prompt()
+        task = predictor.task if predictor else FewShotTask([], ())
+        rows = Pool.of(read_items(pool, prompt, "row"), task, n, set(skip))
+        return rows.choose(self._models_for([*rows.rows.values()]), prompt)
+
+    @runtime.compile_cache()
+    def transform(self, X: Inputs) -> Float[np.ndarray, "texts features"]:
+        """Returns the models' vector for each text, or NaN for an empty one.
+
+        It joins the T5's features and the encoder's, in blocks of unit length, and does not depend
+        on the shots. Before any fit, the models are chosen by these texts.
+        """
+        predictor = self._current().predictor if hasattr(self, "_fitted") else None
+        prompt = predictor.prompt if predictor else self._prompt()
+        items = list(read_items(X, prompt, "row"))
+        task = predictor.task if predictor else FewShotTask(items, ())
+        return TextVectors(self._models_for(items), prompt, task)(items)
 
     @runtime.compile_cache()
     def warmup(self) -> Self:
@@ -197,7 +257,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     @runtime.compile_cache()
     def predict(self, X: Inputs) -> Shaped[np.ndarray, "texts *classes"]:
-        """Returns each text's likeliest class, or None for an empty text and below the threshold.
+        """Returns each text's likeliest class, or `abstain_label` if it is empty or in doubt.
 
         With `multi_label`, it returns zeros and ones, with a column for each of `classes_`.
         """
@@ -209,13 +269,30 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         index = {name: place for place, name in enumerate(task.classes)}
         labels = np.array(fitted.values)[[index[row[0]] if row else 0 for row in picked]]
         empty = np.array([not row for row in picked], bool)
-        return np.where(empty, np.array(None), labels) if empty.any() else labels
+        return np.where(empty, np.array(fitted.abstain_label), labels) if empty.any() else labels
 
     @runtime.compile_cache()
-    def explain(self, X: Inputs, shots: int = 3) -> list[list[dict[str, Any]]]:
-        """Returns, for each text, the `shots` shots that counted most in its prediction.
+    def decide(self, X: Inputs) -> list[dict[str, Any]]:
+        """Returns, for each text, a dict of `label`, `confidence`, `runner_up` and `reason`.
 
-        Each is a dict of `shot` (its number, from 1), `text`, `label` and `weight`.
+        `confidence` is the likeliest class's probability, and `runner_up` the second likeliest
+        class. `reason` is None if the text got a label. Otherwise it is `"doubt"` (below the
+        threshold), `"far"` (unlike every shot) or `"empty"`, and `label` is `abstain_label`.
+
+        With `multi_label`, `label` is a list, `confidence` is the least of its probabilities, and
+        `runner_up` is the likeliest class after those.
+        """
+        fitted = self._current()
+        return [fitted.decision(prediction) for prediction in fitted.predictions(X)]
+
+    @runtime.compile_cache()
+    def explain(
+        self, X: Inputs, shots: int = 3, *, runner_up: bool = False
+    ) -> list[list[dict[str, Any]]]:
+        """Returns, for each text, up to `shots` shots of its likeliest class, weightiest first.
+
+        Each is a dict of `shot` (its number, from 1), `text`, `label` and `weight`. With
+        `runner_up`, they are the shots of the second likeliest class.
 
         Raises:
             InputError: the classifier does not use the readout, which alone can explain.
@@ -223,32 +300,80 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if not (isinstance(shots, int) and shots > 0):
             raise InputError(f"shots must be a whole number of 1 or more, not {quote(shots)}")
         fitted = self._current()
-        spelt = fitted.spellings
+        spelt, part = fitted.spellings, "runner_up_explanation" if runner_up else "explanation"
         return [
             [shot | {"label": spelt.get(shot["label"], shot["label"])} for shot in explanation]
-            for explanation in (p.explanation if p else () for p in fitted.predictions(X, shots))
+            for explanation in (getattr(p, part, ()) for p in fitted.predictions(X, shots))
         ]
 
     @runtime.compile_cache()
     def score(self, X: Inputs, y: Iterable[Any], sample_weight: Any = None) -> float:
-        """Returns the accuracy on the rows that have a text and a label.
+        """Returns the accuracy on the rows that have a text and a label, shots included.
 
-        Abstaining counts as wrong. The label -1 is no label, unless it is a class.
+        Abstaining is wrong, unless the row's label is `abstain_label`. The label -1 is no label,
+        unless it is a class or that.
         """
         fitted = self._current()
-        task, predictions = fitted.predictor.task, list(fitted.predictions(X))
-        gold, _ = _labels(y, len(predictions), fitted.values, multi_label=task.multi_label)
-        right, weights = np.zeros((2, len(gold)))
-        for index, (ours, row) in enumerate(zip(predictions, gold, strict=True)):
-            names = [as_text(label) for label in row or ()]
-            unknown = {label_key(name) for name in names if task.find(name) is None}
-            if ours is not None and row is not None and unknown != {WITHHELD}:
+        predictor, task = fitted.predictor, fitted.predictor.task
+        rows, _ = read_labelled(
+            X, y, predictor.prompt, fitted.values, "query", multi_label=task.multi_label
+        )
+        none = "" if task.multi_label else as_text(fitted.abstain_label)
+        counter = AccuracyCounter(task, saw_shots=False, none_label=none)
+        right, weights = np.zeros((2, len(rows)))
+        predictions = predictor.predict(item for item, _ in rows)
+        for index, (ours, (item, labels)) in enumerate(zip(predictions, rows, strict=True)):
+            if ours and counter.add(item, ours.labels, labelled=labels is not None):
                 weights[index] = 1
-                right[index] = {*map(task.find, ours.labels)} == {*map(task.find, names)}
+                right[index] = {*counter.spelt(ours.labels)} == {*counter.spelt(item.all_labels)}
         if not weights.any():
             raise InputError("no row has both a text and a label, so there is no accuracy")
         weights *= 1 if sample_weight is None else np.asarray(sample_weight)
         return float(np.average(right, weights=weights))
+
+    @runtime.compile_cache()
+    def evaluate(self, X: Inputs, y: Iterable[Any], *, none_label: Any = None) -> Evaluation:
+        """Scores the classifier on held-out rows. Any that are shots are left out.
+
+        Args:
+            X: the inputs.
+            y: their labels, as for `fit`.
+            none_label: the label of rows that ought to be rejected. The default is `abstain_label`.
+        """
+        return evaluate(self._current().held_out(X, y, none_label))
+
+    @runtime.compile_cache()
+    def calibrate(
+        self,
+        X: Inputs,
+        y: Iterable[Any],
+        precision: float = 0.95,
+        *,
+        per_class: bool = False,
+        none_label: Any = None,
+    ) -> Self:
+        """Sets `threshold` as low as it can, such that `precision` holds with 90% confidence.
+
+        Args:
+            X: held-out inputs, drawn at random from those that the classifier will meet.
+            y: their labels, as for `fit`.
+            precision: the share of the given labels that must be right.
+            per_class: whether that must hold for each class, by a threshold of its own. With
+                `multi_label`, it always must.
+            none_label: as for `evaluate`.
+
+        Raises:
+            InputError: the rows are too few. The message says how many are needed.
+        """
+        check_precision(precision := plain_number(precision))
+        with _LEARNING:
+            old = self._current()
+            old = old._replace(predictor=old.predictor.dropping_student())
+            predictor = old.held_out(X, y, none_label).calibrated(precision, per_class=per_class)
+            self.threshold = _frozen(predictor.settings.threshold)
+            return self._adopt(
+                predictor, old.values, old.params | {"threshold": _frozen(self.threshold)}
+            )
 
     def __sklearn_clone__(self) -> Self:
         """Shares the loaded model, which nothing changes, so that each fold need not load it."""
@@ -280,13 +405,23 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             return
         self.model, predictor = pickled.restore(self._models())
         followed = {"threshold": saved.settings.threshold, "priors": saved.settings.priors}
+        followed["abstain_label"] = saved.abstain_label
         self._adopt(predictor, saved.class_values, self._params() | pickled.fitted_with | followed)
 
     @runtime.compile_cache()
-    def save(self, path: str | Path) -> None:
-        """Writes one file, which holds the shots and names the model."""
+    def save(self, path: str | Path, *, include_model: bool = False) -> None:
+        """Writes one file, which holds the shots and names the models.
+
+        With `include_model`, it writes a folder that holds their weights too, and loads offline.
+        """
         fitted = self._current()
-        storage.save_classifier(as_path(path), fitted.predictor, fitted.values)
+        storage.save_classifier(
+            as_path(path),
+            fitted.predictor,
+            fitted.values,
+            fitted.abstain_label,
+            include_model=include_model,
+        )
 
     @classmethod
     @runtime.compile_cache()
@@ -323,6 +458,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             multi_label=saved.task.multi_label,
             max_tokens=prompt.max_tokens,
             keep_tail=prompt.keep_tail,
+            abstain_label=saved.abstain_label,
             **vars(saved.settings),
         )
         classifier._loader = loader
@@ -333,21 +469,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         X: Inputs,
         y: Iterable[Any],
         classes: Iterable[Any] | None,
+        weights: Any = None,
         unlabelled: Inputs | None = None,
     ) -> Self:
-        prompt = replace(
-            Prompt.of(self.template),
-            wording=self._descriptions(),
-            max_tokens=plain_number(self.max_tokens),
-            keep_tail=bool(self.keep_tail),
-            embedding_column=self.embedding_column,
-        )
-        settings, several = self._settings(), self.multi_label
+        prompt, settings, several = self._prompt(), self._settings(), self.multi_label
         choices, params = [] if classes is None else read_labels(classes, "choices"), self._params()
-        shots, values, columns = self._shots(X, y, prompt, choices)
+        shots, values, columns = read_shots(X, y, weights, prompt, choices, multi_label=several)
         names = [as_text(choice) for choice in choices or columns]
         task = FewShotTask.build(
-            [*shots.values()], names, source=_SOURCE, multi_label=several, rows=[*shots]
+            [*shots.values()], names, source=TRAINING_SET, multi_label=several, rows=[*shots]
         )
         if unlabelled is not None:
             task = task.with_unlabelled(read_items(unlabelled, prompt, "unlabelled row"))
@@ -355,6 +485,44 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         models = self._models().for_task(task, self.model, encoder, self.dtype, settings.fusion)
         predictor = Predictor.fit(models, task, prompt, settings)
         return self._adopt(predictor, task.values(choices + columns + values), params)
+
+    def _revise(
+        self,
+        added: dict[int, Item],
+        removed: list[int | Item],
+        classes: list[Any],
+        values: list[Any],
+    ) -> Self:
+        """Changes the shots. `classes` are new ones, and `values` the labels as they were given."""
+        old, params, settings = self._fitted, self._params(), self._settings()
+        descriptions, choices = self._descriptions(), map(as_text, params["choices"] or ())
+        named = [*old.predictor.named_classes, *settings.named_classes, *descriptions, *choices]
+        new = [*map(as_text, classes)]
+        task = revised(old.predictor.task, added, removed, TRAINING_SET, named, new)
+        # The settings and descriptions may name the new classes, so they come last.
+        predictor = old.predictor.refitted(task, descriptions, settings.priors, settings.threshold)
+        used = {name: params[name] for name in ("threshold", "priors")}
+        if set(params["descriptions"] or ()) >= set(old.params["descriptions"] or ()):
+            used["descriptions"] = params["descriptions"]  # only `fit` takes one away
+        self._adopt(predictor, task.values(old.values + classes + values), old.params | used)
+        self._current()
+        return self
+
+    def _prompt(self) -> Prompt:
+        return replace(
+            Prompt.of(self.template),
+            wording=self._descriptions(),
+            max_tokens=plain_number(self.max_tokens),
+            keep_tail=bool(self.keep_tail),
+            embedding_column=self.embedding_column,
+        )
+
+    def _models_for(self, items: list[Item]) -> Models:
+        """Returns the fit's models or, before any fit, those that would suit these rows."""
+        runtime.check_not_forked()
+        if hasattr(self, "_fitted"):
+            return self._fitted.predictor.models
+        return models_for(items, self._models(), self.model, self.encoder or NONE, self.dtype)
 
     def _descriptions(self) -> dict[str, str]:
         given = {} if self.descriptions is None else self.descriptions
@@ -369,32 +537,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             ensemble_rule=self.ensemble_rule,
             length_normalize=self.length_normalize,
             tuning=self.tuning and {name: plain_number(v) for name, v in self.tuning.items()},
-            priors=read_priors(self.priors),
-            threshold=plain_number(self.threshold),
+            priors=read_by_class(self.priors),
+            threshold=read_by_class(self.threshold),
         )
         if check:
             settings.check()
         return settings
-
-    def _shots(
-        self, X: Inputs, y: Iterable[Any], prompt: Prompt, classes: list[Any]
-    ) -> tuple[dict[int, Item], list[Any], list[Any]]:
-        """Returns the shots, their labels as given (commonest first), and any table's columns."""
-        items = list(read_items(X, prompt, "shot"))
-        rows, columns = _labels(y, len(items), classes, multi_label=self.multi_label)
-
-        def shot(item: Item, row: list[Any] | None) -> Item | None:
-            if row is None:
-                return None
-            names = tuple(map(as_text, row))
-            return (
-                item._replace(labels=names) if self.multi_label else item._replace(label=names[0])
-            )
-
-        values = [value for row in rows for value in row or ()]
-        counts = Counter(values)
-        values.sort(key=lambda value: -counts[value])
-        return labelled(map(shot, items, rows), _SOURCE), values, columns
 
     def _params(self) -> dict[str, Any]:
         return {name: _frozen(getattr(self, name)) for name in _PARAMETERS}
@@ -428,34 +576,20 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def _adopt(self, predictor: Predictor, class_values: list[Any], params: dict[str, Any]) -> Self:
         """Makes `predictor` the current fit, and sets the public attributes from it."""
-        values = np.array(class_values)
-        # A table of labels must come out with its columns as they went in.
-        order = np.arange(len(values)) if predictor.task.multi_label else np.argsort(values)
+        fitted = FitState.of(predictor, class_values, params, plain_number(params["abstain_label"]))
         if hasattr(self, "_fitted") and self._fitted.predictor.is_warm and not predictor.is_warm:
             predictor.warmup()
-        self._fitted = FitState(predictor, class_values, order, params)
-        self.classes_, self.fusion_ = values[order], predictor.settings.fusion
+        self._fitted, self.calibration_ = fitted, predictor.calibration
+        self.classes_, self.fusion_ = (
+            np.array(class_values)[fitted.order],
+            predictor.settings.fusion,
+        )
         self.encoder_ = predictor.models.encoder and predictor.models.encoder.name
         self.self_check_ = predictor.self_check([*self._fitted.spellings.values()])
         return self
 
 
 _PARAMETERS = tuple(FewShotClassifier().get_params())
-
-
-def _labels(
-    y: Iterable[Any], texts: int, classes: Sequence[Any], *, multi_label: bool
-) -> tuple[list[list[Any] | None], list[Any]]:
-    """Returns each row's labels (None if it has none), and the classes if `y` is a table."""
-    if multi_label:
-        rows, columns = read_label_sets(y, classes)
-    else:
-        rows, columns = [[v] if as_text(v).strip() else None for v in read_labels(y)], []
-    if texts != len(rows):
-        raise InputError(f"there are {texts} texts but {len(rows)} labels")
-    # To Python and scikit-learn, True and 1 are one label, though their texts differ.
-    first = {value: value for value in reversed(classes)}
-    return [row and [first.setdefault(v, v) for v in row] for row in rows], columns
 
 
 def _frozen(value: Any) -> Any:

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from fidicl_jax.data.tables import ReadOptions
+from fidicl_jax.errors import InputError
 from fidicl_jax.model import runtime
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.predict.models import Models
@@ -15,6 +16,23 @@ from fidicl_jax.predict.task import FewShotTask
 
 SUPPORT = Path(__file__).with_name("demo_data") / "support.csv"
 QUERIES = SUPPORT.with_name("queries.csv")
+_COPIES = {
+    "pool.csv": SUPPORT.with_name("pool.csv"),
+    "labelled.csv": SUPPORT,
+    "heldout.csv": SUPPORT.with_name("heldout.csv"),
+    "rows.csv": QUERIES,
+}
+
+
+def copy_files(folder: Path) -> list[str]:
+    """Copies the example's tables, over no other file, and returns their names."""
+    for name, source in _COPIES.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != source.read_bytes():
+            raise InputError(f"{folder / name} exists already; name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in _COPIES.items():
+        (folder / name).write_bytes(source.read_bytes())
+    return [*_COPIES]
 
 
 @runtime.compile_cache()

@@ -24,8 +24,9 @@ from fidicl_jax.predict import fast as students
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.answers import Answerer, check_generates
 from fidicl_jax.predict.arguments import check_arguments, guard_files
+from fidicl_jax.predict.corrections import revised
 from fidicl_jax.predict.estimate import estimate_job
-from fidicl_jax.predict.inputs import plain_number, read_labels, read_priors
+from fidicl_jax.predict.inputs import read_by_class, read_labels
 from fidicl_jax.predict.models import NONE, ModelLoader
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
@@ -45,7 +46,9 @@ def predict_file(
     support: str | Path | None = None,
     classifier: str | Path | None = None,
     add: str | Path | None = None,
+    remove: str | Path | Sequence[int] | None = None,
     save_classifier: str | Path | None = None,
+    include_model: bool = False,
     descriptions: str | Path | None = None,
     limit: int | None = None,
     top: int | None = None,
@@ -64,7 +67,8 @@ def predict_file(
     ensemble_rule: str | None = None,
     length_normalize: bool | None = None,
     tuning: Mapping[str, Any] | None = None,
-    threshold: float | None = None,
+    threshold: float | Mapping[Any, float | None] | None = None,
+    none_label: Any = None,
     priors: Mapping[Any, float] | str | None = None,
     multi_label: bool = False,
     explain: int | None = None,
@@ -100,12 +104,17 @@ def predict_file(
     Args:
         queries: the rows to classify. They may be left out if `save_classifier` is given.
         output: a .csv, .jsonl or .parquet file or URL, which gets every row with `prediction`,
-            `scores` and `probabilities` added. It appears only once it is complete.
+            `scores`, `probabilities`, `confidence`, `runner_up` and `reason` added. It appears
+            only once it is complete.
         support: the labelled rows to learn from (the shots).
         classifier: a saved classifier, in place of `support` and the settings that it was
             fitted with. `threshold` and `priors` can still be changed.
-        add: more labelled rows for `classifier`, which may bring new classes.
-        save_classifier: where to save the classifier. With `add`, it may be `classifier` itself.
+        add: more labelled rows for `classifier`, which may bring new classes. A row with the text
+            of a shot replaces that shot's label.
+        remove: shots to drop from `classifier`: their numbers, or a file of their texts.
+        save_classifier: where to save the classifier. With `add` or `remove`, it may be
+            `classifier` itself.
+        include_model: makes `save_classifier` a folder that holds the models' weights too.
         descriptions: a file with the columns `label` and `description`. The model reads a label's
             description in place of its name.
         limit: reads only this many rows of `queries`.
@@ -134,10 +143,12 @@ def predict_file(
         ensemble_rule: how an ensemble joins its passes: "mean-log-prob" or "sum-prob".
         length_normalize: whether a choice's score is the mean over its tokens, not their sum.
         tuning: settings for the methods "finetune" and "t-few", as in `{"steps": 100}`.
-        threshold: the probability below which a row gets no label.
+        threshold: the probability below which a row gets no label, or one for each class.
+        none_label: the label of rows that ought to get none, so that rejecting them is correct.
         priors: each class's share of the queries, or "uniform".
         multi_label: whether a row may have several labels.
-        explain: adds the column `explanation`, with this many of the shots that weighed most.
+        explain: adds the columns `explanation` and `runner_up_explanation`, each with this many
+            of that class's shots that weighed most.
         max_tokens: cuts longer texts to this many tokens.
         keep_tail: cuts the middle of a long text, not its end.
         generate: writes a free-text answer as `prediction`. A shot's label is then its answer.
@@ -179,8 +190,8 @@ def predict_file(
         ensemble_rule=ensemble_rule,
         length_normalize=length_normalize,
         tuning=tuning,
-        priors=read_priors(priors),
-        threshold=plain_number(threshold),
+        priors=read_by_class(priors),
+        threshold=read_by_class(threshold),
     )
     settings.check()
     if generate:
@@ -210,30 +221,42 @@ def predict_file(
         columns=query_columns or columns, sheet=query_sheet or sheet, format=format_of(queries)
     )
 
-    inputs = [shots_file, queries, descriptions, template]
+    removals = Path(remove) if isinstance(remove, str | Path) else None
+    inputs = [shots_file, queries, descriptions, template, removals]
     inputs += [] if unlabelled == queries else [unlabelled]
-    is_extended = bool(add or unlabelled or fast)
-    guard = guard_files(output, save_classifier, classifier, inputs, extending=is_extended)
+    is_extended = bool(add or remove or unlabelled or fast or include_model)
+    guard = guard_files(
+        output,
+        save_classifier,
+        classifier,
+        inputs,
+        extending=is_extended,
+        include_model=include_model,
+    )
     with guard, runtime.compile_cache(), shown(progress):
         saved = storage.read_classifier(classifier) if classifier else None
         if saved:
-            prompt, classes, multi_label = saved.prompt, saved.task.classes, saved.task.multi_label
+            reader = saved.reader(text_column, label_column, embedding_column, choices_column)
+            classes = saved.task.classes
         else:
-            prompt = replace(Prompt.of(template), max_tokens=max_tokens, keep_tail=keep_tail)
+            prompt = replace(
+                Prompt.of(template).with_columns(text_column, label_column),
+                max_tokens=max_tokens,
+                keep_tail=keep_tail,
+                embedding_column=embedding_column or None,
+            )
             classes = () if choices is None else (*map(as_text, read_labels(choices, "choices")),)
-        prompt = prompt.with_columns(text_column, label_column)
-        if embedding_column:
-            if saved and not prompt.embedding_column:
-                raise InputError("--embedding-column cannot change a saved classifier")
-            prompt = replace(prompt, embedding_column=embedding_column)
-        needs_text = False if model == NONE and encoder in (AUTO, NONE) else None
-        needs_text = bool(saved.pins.t5 or saved.pins.encoder) if saved else needs_text
-        reader = RowReader(prompt, choices_column, multi_label, generate, needs_text=needs_text)
+            needs_text = False if model == NONE and encoder in (AUTO, NONE) else None
+            reader = RowReader(prompt, choices_column, multi_label, generate, needs_text=needs_text)
         wording = read_descriptions(descriptions, encoding) if descriptions else {}
         labelled = LabelledRows("--choices", {}, classes)
         if shots_file:
             labelled, reader = reader.support(shots_file, shot_options, classes)
-        table, others = None, None
+        table, others, removed = None, None, list[int | Item]()
+        if removals:
+            removed += reader.items(reader.open(removals, shot_options, labelled=False))
+        elif remove is not None and not isinstance(remove, str | Path):
+            removed += map(int, remove)
         if queries:
             table = reader.open(queries, query_options, labelled=False, limit=limit)
         if unlabelled:
@@ -255,7 +278,7 @@ def predict_file(
                 encoder = predictor.models.student.name  # for a new student too
             if fast is False or agreement:
                 predictor = predictor.without_student()
-            predictor = _changed(predictor, settings, labelled, others, wording)
+            predictor = _changed(predictor, settings, labelled, removed, others, wording)
         else:
             task = _new_task(labelled, table, wording, settings, multi_label=multi_label)
             task = task if others is None else task.with_unlabelled(others)
@@ -279,7 +302,13 @@ def predict_file(
             predictor = teach(students.taught_rows(table.length), output or save_classifier)
         if save_classifier:
             values = predictor.task.values(saved.class_values if saved else ())
-            storage.save_classifier(save_classifier, predictor, values)
+            storage.save_classifier(
+                save_classifier,
+                predictor,
+                values,
+                saved and saved.abstain_label,
+                include_model=include_model,
+            )
             log.info("Saved the classifier to %s.", save_classifier)
         if table is not None and estimate:
             found = estimate_job(
@@ -288,6 +317,7 @@ def predict_file(
             return PredictionSummary(rows=len(table), estimate=found)
         if table is not None:
             how: dict[str, Any] = {"top": top, "explain": explain or 0, "fast": bool(fast)}
+            how["none_label"] = as_text(none_label)
             summary = classify_table(predictor, reader, table, output, on_row, **how)
         if fast and (journalled := output or save_classifier):
             sidecar(journalled, students.SAMPLE_JOURNAL).unlink(missing_ok=True)
@@ -316,6 +346,7 @@ def _new_task(
     )
     task.by_class(descriptions, "descriptions")
     settings.log_priors(task)
+    settings.thresholds(task, ())
     return task
 
 
@@ -323,22 +354,21 @@ def _changed(
     saved: Predictor,
     asked: Settings,
     added: LabelledRows,
+    removed: Sequence[int | Item],
     unlabelled: Iterable[Item] | None,
     descriptions: Mapping[str, str],
 ) -> Predictor:
-    """Returns a saved classifier with the threshold and priors asked for, and any new rows."""
-    # With new shots the priors come last, since they may name classes that it lacks so far.
-    changes = _without_none(threshold=asked.threshold, priors=None if added.shots else asked.priors)
-    settings = replace(saved.settings, **changes)
-    predictor, task = saved.with_decision_rule(settings.threshold, settings.priors), saved.task
-    if added.shots:
-        task = task.extended([*added.shots.values()], added.source, rows=[*added.shots])
+    """Returns a saved classifier with the threshold and priors asked for, and any changed rows."""
+    changes = _without_none(threshold=asked.threshold, priors=asked.priors)
+    settings, task = replace(saved.settings, **changes), saved.task
+    if added.shots or removed:
+        named = [*saved.named_classes, *asked.named_classes, *descriptions]
+        task = revised(task, added.shots, removed, added.source, named)
     if unlabelled is not None:
         task = task.with_unlabelled(unlabelled)
     if task is saved.task:
-        predictor.report()
-        return predictor
-    return predictor.extended(task, descriptions, asked.priors)
+        return saved.with_decision_rule(settings.threshold, settings.priors)
+    return saved.refitted(task, descriptions, settings.priors, settings.threshold)
 
 
 def _without_none(**values: Any) -> dict[str, Any]:

@@ -1,16 +1,19 @@
 """What a `FewShotClassifier` holds once fitted, and how that follows changes to its arguments."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from fidicl_jax.data.tables import as_text
+from fidicl_jax.errors import InputError, quote
 from fidicl_jax.model.record import Record
-from fidicl_jax.predict.inputs import Inputs, read_items
+from fidicl_jax.predict.held_out import HeldOut
+from fidicl_jax.predict.inputs import Inputs, read_items, read_labelled
 from fidicl_jax.predict.models import ModelLoader
-from fidicl_jax.predict.prediction import Prediction
+from fidicl_jax.predict.prediction import Prediction, grounds
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.settings import Settings
 
@@ -22,11 +25,29 @@ class FitState(NamedTuple):
     values: list[Any]  # the task's classes, as Python gave them
     order: Int[np.ndarray, " classes"]  # where each of `classes_` is among them
     params: dict[str, Any]  # copies of the classifier's arguments that `predictor` follows
+    abstain_label: Any = None
+
+    @classmethod
+    def of(
+        cls, predictor: Predictor, values: list[Any], params: dict[str, Any], abstain_label: Any
+    ) -> "FitState":
+        is_text = isinstance(abstain_label, str)
+        if abstain_label is not None and not (
+            isinstance(abstain_label, str | int | float)
+            and is_text == isinstance(np.array(values)[0], str)
+        ):
+            raise InputError(
+                f"abstain_label is {quote(abstain_label)}, but must be of the labels' own kind, "
+                "such as 'human' for text or -1 for numbers: scikit-learn's metrics cannot mix them"
+            )
+        # A table of labels must come out with its columns as they went in.
+        order = np.arange(len(values)) if predictor.task.multi_label else np.argsort(values)
+        return cls(predictor, values, order, params, abstain_label)
 
     @property
     def adjustable(self) -> set[str]:
         """The arguments that can change without a new fit."""
-        names = {"threshold", "priors", "dtype", "ensemble_rule"}
+        names = {"threshold", "priors", "dtype", "ensemble_rule", "abstain_label"}
         return names if self.predictor.learner.learns_from_scores else names | {"length_normalize"}
 
     @property
@@ -43,6 +64,28 @@ class FitState(NamedTuple):
         """Yields a prediction for each input, or None for an empty one."""
         return self.predictor.predict(read_items(X, self.predictor.prompt, "query"), explain)
 
+    def decision(self, prediction: Prediction | None) -> dict[str, Any]:
+        """Returns a row's label and the grounds for it, with the classes as Python gave them."""
+        task, found = self.predictor.task, grounds(prediction)
+        labels = [
+            self.values[task.classes.index(c)] for c in (prediction.labels if prediction else ())
+        ]
+        if found["runner_up"] is not None:
+            found["runner_up"] = self.values[task.classes.index(found["runner_up"])]
+        return {
+            "label": labels if task.multi_label else next(iter(labels), self.abstain_label)
+        } | found
+
+    def held_out(self, X: Inputs, y: Iterable[Any], none_label: Any) -> HeldOut:
+        """Predicts labelled rows. By default, those with `abstain_label` ought to be rejected."""
+        predictor = self.predictor
+        if none_label is None and self.abstain_label not in self.values:
+            none_label = self.abstain_label
+        several = predictor.task.multi_label
+        rows, _ = read_labelled(X, y, predictor.prompt, self.values, "query", multi_label=several)
+        marked = ((item, labels is not None) for item, labels in rows)
+        return HeldOut.of(predictor, marked, as_text(none_label).strip() or None, len(rows))
+
     def adjusted(
         self, changes: Mapping[str, Any], asked: Settings, loader: ModelLoader
     ) -> Predictor:
@@ -52,7 +95,7 @@ class FitState(NamedTuple):
         fixed = {name: getattr(old.settings, name) for name in ("fusion", "layout", "tuning")}
         replace(asked, **fixed).check()
         predictor = old.with_decision_rule(asked.threshold, asked.priors)
-        if changes.keys() <= {"threshold", "priors"}:
+        if changes.keys() <= {"threshold", "priors", "abstain_label"}:
             return predictor
         models = predictor.models
         if "dtype" in changes:
@@ -63,4 +106,5 @@ class FitState(NamedTuple):
             for name in changes.keys() & {"ensemble_rule", "length_normalize"}
         }
         settings = replace(predictor.settings, **scoring)
-        return Predictor(models, old.task, old.prompt, settings, predictor.fitted.state())
+        promise = predictor.calibration if settings == predictor.settings else None
+        return Predictor(models, old.task, old.prompt, settings, predictor.fitted.state(), promise)

@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -15,10 +16,11 @@ from fidicl_jax.errors import InputError, quote
 from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.predict.labels import flag_classes, flagged, one_label
 from fidicl_jax.predict.prompt import Prompt
-from fidicl_jax.predict.task import Item, check_shot_count
+from fidicl_jax.predict.task import Item, check_shot_count, labelled
 from fidicl_jax.predict.vectors import read_vector
 
 Inputs = Iterable[str | Mapping[str, Any]]
+TRAINING_SET = "the training set"
 _LISTS = (list, tuple, set, frozenset)
 
 
@@ -107,7 +109,9 @@ def read_label_sets(
     return [*sets], []
 
 
-def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
+def read_items(
+    texts: Inputs, prompt: Prompt, kind: str, *, is_quiet: bool = False
+) -> Iterator[Item]:
     """Yields an item for each text. `kind` is "shot" or "query", for messages."""
     rows, columns = _rows(texts, "texts"), _columns(texts)
     if embedding := prompt.embedding_column:  # a row of numbers is a vector with no text
@@ -121,10 +125,11 @@ def read_items(texts: Inputs, prompt: Prompt, kind: str) -> Iterator[Item]:
         cells = (
             {name_key(k): v for k, v in row.items()} if isinstance(row, Mapping) else {"text": row}
         )
-        if number == 1:
+        if number == 1 and not is_quiet:
             prompt.warn_of_second_text(where, "text" if "text" in cells else "input", cells)
-        if "input" in cells:
-            cells.setdefault("text", cells["input"])
+        for name in map(name_key, (*prompt.text_columns, "input")):
+            if name in cells:
+                cells.setdefault("text", cells[name])
         vector = None
         if embedding:
             if name_key(embedding) not in cells:
@@ -152,11 +157,82 @@ def read_answered(pairs: Iterable[Any], prompt: Prompt) -> list[Item]:
     ]
 
 
-def read_priors(priors: Any) -> Any:
+def read_by_class(given: Any) -> Any:
     """Converts a mapping or a series to a dict from text to numbers. Other values pass as is."""
-    if not hasattr(priors, "items"):
-        return priors
-    return {as_text(name): plain_number(share) for name, share in priors.items()}
+    if not hasattr(given, "items"):
+        return plain_number(given)
+    return {as_text(name): plain_number(number) for name, number in given.items()}
+
+
+def read_weights(weights: Any, rows: int) -> list[float]:
+    """Returns a weight for each row. None gives them all a weight of one."""
+    if weights is None:
+        return [1.0] * rows
+    found = [*_cells(weights, "weights")]
+    if len(found) != rows:
+        raise InputError(f"there are {rows} texts but {len(found)} sample weights")
+    for number, weight in enumerate(found, 1):
+        if not (isinstance(weight, int | float) and 0 <= weight <= sys.float_info.max):
+            raise InputError(
+                f"sample weight {number} is {quote(weight)}, not a number of 0 or more"
+            )
+    if found and not any(found):
+        raise InputError("every sample weight is zero")
+    return [*map(float, found)]
+
+
+def read_labelled(
+    X: Inputs,
+    y: Iterable[Any],
+    prompt: Prompt,
+    classes: Sequence[Any],
+    kind: str,
+    *,
+    multi_label: bool,
+) -> tuple[list[tuple[Item, list[Any] | None]], list[Any]]:
+    """Returns each item with its labels as given (None if it has none), and any table's columns."""
+    items, columns = list(read_items(X, prompt, kind)), list[Any]()
+    if multi_label:
+        rows, columns = read_label_sets(y, classes)
+    else:
+        rows = [[value] if as_text(value).strip() else None for value in read_labels(y)]
+    if len(items) != len(rows):
+        raise InputError(f"there are {len(items)} texts but {len(rows)} labels")
+    # To Python and scikit-learn, True and 1 are one label, though their texts differ.
+    first, found = {value: value for value in reversed(classes)}, []
+    for item, row in zip(items, rows, strict=True):
+        row = row and [first.setdefault(value, value) for value in row]
+        names = tuple(map(as_text, row or ()))
+        item = item._replace(labels=names) if multi_label else item._replace(label="".join(names))
+        found.append((item, row))
+    return found, columns
+
+
+def read_shots(
+    X: Inputs,
+    y: Iterable[Any],
+    weights: Any,
+    prompt: Prompt,
+    classes: Sequence[Any],
+    *,
+    multi_label: bool,
+) -> tuple[dict[int, Item], list[Any], list[Any]]:
+    """Returns the shots by number, their labels as given (commonest first), and any columns."""
+    rows, columns = read_labelled(X, y, prompt, classes, "shot", multi_label=multi_label)
+    weights = read_weights(weights, len(rows))
+    shots = labelled((None if row is None else item for item, row in rows), TRAINING_SET)
+    shots = {n: s._replace(weight=weights[n - 1]) for n, s in shots.items() if weights[n - 1]}
+    values = [value for number in shots for value in rows[number - 1][1] or ()]
+    counts = Counter(values)
+    return shots, sorted(values, key=lambda value: -counts[value]), columns
+
+
+def read_shot_keys(shots: Any, prompt: Prompt) -> list[int | Item]:
+    """Reads shots that are named by their number, by their input, or as `shots_` lists them."""
+    rows = (
+        row.get("shot", row) if isinstance(row, Mapping) else row for row in _rows(shots, "shots")
+    )
+    return [row if type(row) is int else next(read_items([row], prompt, "shot")) for row in rows]
 
 
 def plain_number(value: Any) -> Any:

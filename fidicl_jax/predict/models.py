@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.methods import AUTO, READOUT
+from fidicl_jax.learners.readout.features import EncoderSource, OwnVectors, VectorSource
 from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.hardware import Hardware
@@ -78,6 +79,11 @@ class Models(NamedTuple):
             return self.t5.model.dtype_name
         return self.encoder.dtype_name if self.encoder else "float32"
 
+    def sources(self, own_width: int) -> list[VectorSource]:
+        """Returns the readout's sources besides the T5, given the width of the user's vectors."""
+        encoded: list[VectorSource] = [EncoderSource(self.encoder)] if self.encoder else []
+        return encoded + ([OwnVectors(own_width)] if own_width else [])
+
 
 @dataclass
 class ModelLoader:
@@ -110,9 +116,18 @@ class ModelLoader:
         return self._load("encoder", name, dtype, lambda: load_encoder(str(name), dtype))
 
     def for_task(
-        self, task: FewShotTask, model: Model, encoder: str | Path, dtype: str, fusion: str
+        self,
+        task: FewShotTask,
+        model: Model,
+        encoder: str | Path,
+        dtype: str,
+        fusion: str,
+        *,
+        kind: str = "shots",
     ) -> Models:
         """Loads the models to fit `task` with, given the user's `--model` and `--encoder`.
+
+        `kind` is what messages call the task's shots.
 
         Raises:
             InputError: the arguments do not go together, or no model can read the shots.
@@ -132,7 +147,7 @@ class ModelLoader:
             raise InputError(f"with the model {NONE}, name an encoder or an embedding column")
         texts = _texts(task)
         if task.vector_width and not texts:
-            log.info("The shots have no text, so the readout goes by their vectors alone.")
+            log.info("The %s have no text, so the readout goes by their vectors alone.", kind)
             return Models(None)
 
         dtype = model.model.dtype_name if isinstance(model, Checkpoint) else dtype
@@ -140,11 +155,11 @@ class ModelLoader:
         found = self.encoder(encoder, dtype) if is_named else None
         if name == DEFAULT_MODEL and encoder == AUTO and is_readout and not task.vector_width:
             try:
-                found = self.choose_encoder(task, dtype)
+                found = self.choose_encoder(task, dtype, kind)
             except InputError as error:
                 warn(f"going on with the T5 alone, without a sentence encoder: {error}")
         if found and _lost(found.tokenizer, texts) > _UNREADABLE:
-            warn(f"{found.name} cannot read most of the shots' characters, and is left out")
+            warn(f"{found.name} cannot read most of the {kind}' characters, and is left out")
             found = None
         lost = _lost(self._t5_tokenizer(model, dtype), texts) if has_t5 else 1
         is_outdone = found and lost > _lost(found.tokenizer, texts) + _MUCH_WORSE
@@ -152,19 +167,20 @@ class ModelLoader:
             return Models(self.t5(model, dtype), found)
         if not (found or task.vector_width):
             raise InputError(
-                f"{name if name != NONE else encoder} cannot read most of the shots' characters, "
+                f"{name if name != NONE else encoder} cannot read most of the {kind}' characters, "
                 "so its answers would be guesses; use a model that knows their script, such as "
                 f"{MULTILINGUAL_ENCODER}, which needs a download"
             )
         if has_t5:
             log.info(
-                "%s cannot read %.0f%% of the shots' characters, so it is not run.",
+                "%s cannot read %.0f%% of the %s' characters, so it is not run.",
                 name,
                 100 * lost,
+                kind,
             )
         return Models(None, found)
 
-    def choose_encoder(self, task: FewShotTask, dtype: str) -> SentenceEncoder:
+    def choose_encoder(self, task: FewShotTask, dtype: str, kind: str = "shots") -> SentenceEncoder:
         """Loads the default encoder that suits the language of the shots, and says why."""
         texts = _texts(task)
         try:
@@ -179,9 +195,9 @@ class ModelLoader:
             foreign = sum(_is_foreign(english, text) for text in texts)
             if foreign > _FOREIGN_SHOTS * len(texts):
                 found = self.encoder(MULTILINGUAL_ENCODER, dtype)
-                why = f"{foreign / len(texts):.0%} of the shots do not look like English"
+                why = f"{foreign / len(texts):.0%} of the {kind} do not look like English"
             else:
-                found, why = self.encoder(ENGLISH_ENCODER, dtype), "the shots look like English"
+                found, why = self.encoder(ENGLISH_ENCODER, dtype), f"the {kind} look like English"
         log.info("Using the sentence encoder %s: %s.", found.name, why)
         return found
 

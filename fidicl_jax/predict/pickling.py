@@ -29,7 +29,7 @@ def to_state(
     elif os.path.isdir(str(params["model"])):  # noqa: PTH112
         state["folder"] = _absolute(params["model"])
     if fit:
-        state["saved"] = storage.to_bytes(fit.predictor, fit.values)
+        state["saved"] = storage.to_bytes(fit.predictor, fit.values, fit.abstain_label)
         state["fitted_with"] = {name: fit.params[name] for name in changed}
     return state
 

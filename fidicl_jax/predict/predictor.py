@@ -4,31 +4,31 @@ import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError, quote, warn
-from fidicl_jax.fusion.methods import AUTO, READOUT
+from fidicl_jax.fusion.methods import AUTO, READOUT, ZERO_SHOT
 from fidicl_jax.learners.base import Fitted, State, SupportSet
 from fidicl_jax.learners.readout.features import EncoderSource, OwnVectors, VectorSource
 from fidicl_jax.learners.student import PREFIX, Cascade, Probabilities, Rule, Student, fit_student
 from fidicl_jax.model.sentence_encoder import SentenceEncoder
 from fidicl_jax.predict.duplicates import score_once
 from fidicl_jax.predict.examples import ExampleMaker
+from fidicl_jax.predict.explanations import explained
 from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.prediction import Prediction
 from fidicl_jax.predict.prompt import Prompt, Tally
 from fidicl_jax.predict.repeats import warn_of_repeats
 from fidicl_jax.predict.self_check import SelfCheck, self_check
-from fidicl_jax.predict.settings import Settings
+from fidicl_jax.predict.settings import Settings, Threshold
 from fidicl_jax.predict.task import FewShotTask, Item, clean_choices
+from fidicl_jax.predict.thresholds import Calibration
 
 log = logging.getLogger(__name__)
-
-_EXPLAINED_CHARACTERS = 200
 
 
 class _Query(NamedTuple):
@@ -47,9 +47,12 @@ class Predictor:
         prompt: Prompt,
         resolved: Settings,
         state: State | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
         """Learns from the shots, unless `state` holds the result of that already."""
         self.models, self.task, self.prompt, self.settings = models, task, prompt, resolved
+        self.calibration = calibration  # the promise of its threshold, if that was calibrated
+        resolved.thresholds(task, ())  # refuses one for an unknown class
         self.learner, state = resolved.make_learner(models, task), state or {}
         self._maker = ExampleMaker(prompt, models, self.learner)
         if models.t5 and not models.encoder:
@@ -66,6 +69,7 @@ class Predictor:
                 log_priors,
                 self._maker.name_sentences(task.classes),
                 lambda: self._examples(task.unlabelled),
+                task.weights,
             )
         own = {name: array for name, array in state.items() if not name.startswith(PREFIX)}
         self.fitted = self.learner.fit(supports, own)
@@ -84,50 +88,75 @@ class Predictor:
         suited = _suited(described, resolved, task, models)
         return cls(models, task, suited, resolved)._report_new_fit()
 
-    def extended(
+    def refitted(
         self,
         task: FewShotTask,
         descriptions: Mapping[str, str],
         priors: Mapping[str, float] | str | None,
+        threshold: Threshold,
     ) -> "Predictor":
-        """Fits to `task`, which is its own with more rows, and reuses what the learner can."""
+        """Fits to `task`, which is a revision of its own, and reuses what the learner can."""
         if self.student:
-            return self._dropping_student().extended(task, descriptions, priors)
-        settings = replace(self.settings, priors=self.settings.priors if priors is None else priors)
+            return self.dropping_student().refitted(task, descriptions, priors, threshold)
+        settings = replace(self.settings, priors=priors, threshold=threshold)
         if not self.task.shots:
             settings = replace(settings, fusion=AUTO).resolve(self.models, task)
         if task.unlabelled and settings.fusion != READOUT:
             raise InputError(f"only the readout learns from unlabelled rows, not {settings.fusion}")
         described = self.prompt.with_descriptions(task, descriptions)
         prompt = _suited(described, settings, task, self.models)
-        new = ExampleMaker(prompt, self.models, self.learner)
+        new, kept = ExampleMaker(prompt, self.models, self.learner), task.kept_of(self.task)
 
-        def old_and_new(shot: Item) -> tuple[Example, Example]:
-            before = self._maker.example(shot, self.task.classes, Tally())
-            after = new.example(shot, task.classes, Tally())
+        def old_and_new(place: int) -> tuple[Example, Example]:
+            before = self._maker.example(self.task.shots[place], self.task.classes, Tally())
+            after = new.example(self.task.shots[place], task.classes, Tally())
             assert before and after
             return before, after
 
-        is_same = [i.key for i in task.unlabelled] == [i.key for i in self.task.unlabelled]
-        pairs = map(old_and_new, self.task.shots)
-        state = self.fitted.state_to_extend(pairs, same_unlabelled=is_same)
+        state = self.fitted.state_to_keep(kept, map(old_and_new, kept.shots))
         if any(prompt.wording.get(c) != self.prompt.wording.get(c) for c in self.task.classes):
             state = {}  # an encoder has read the old words, which no shot's tokens show
-        return Predictor(self.models, task, prompt, settings, state)._report_new_fit()
+        found = Predictor(self.models, task, prompt, settings, state)._report_new_fit()
+        if found.settings == self.settings and prompt == self.prompt and task.is_like(self.task):
+            found.calibration = self.calibration
+        else:
+            self._warn_of_lost_promise("the shots have changed")
+        return found
 
     def with_decision_rule(
-        self, threshold: float | None, priors: Mapping[str, float] | str | None
+        self, threshold: Threshold, priors: Mapping[str, float] | str | None
     ) -> "Predictor":
         """Returns a copy with another threshold and priors. It shares what is compiled."""
         settings = replace(self.settings, threshold=threshold, priors=priors)
         if settings == self.settings:
             return self
-        other = copy.copy(self._dropping_student() if self.student else self)
+        settings.thresholds(self.task, ())
+        other = copy.copy(self.dropping_student())
         fitted = other.fitted.with_priors(settings.log_priors(self.task))
+        self._warn_of_lost_promise("the threshold or the priors have changed")
         if fitted is None:
             return Predictor(other.models, self.task, self.prompt, settings)
-        other.settings, other.fitted = settings, fitted
+        other.settings, other.fitted, other.calibration = settings, fitted, None
         return other
+
+    def with_calibration(self, threshold: Threshold, calibration: Calibration) -> "Predictor":
+        """Returns a copy with a threshold that was calibrated for it."""
+        other = copy.copy(self)
+        other.settings, other.calibration = replace(self.settings, threshold=threshold), calibration
+        return other
+
+    @property
+    def named_classes(self) -> list[str]:
+        """The classes that its settings name, which so must outlive their shots."""
+        return [*self.settings.named_classes, *self.prompt.descriptions]
+
+    @property
+    def saw_shots(self) -> bool:
+        return self.settings.fusion != ZERO_SHOT.name
+
+    @property
+    def rejects_outliers(self) -> bool:
+        return bool(self.settings.threshold)
 
     @property
     def student(self) -> Student | None:
@@ -147,7 +176,9 @@ class Predictor:
             taught: this predictor's probabilities for them.
             agreement: the share of rows on which the copy is to agree with this predictor.
         """
+        self._warn_of_lost_promise("a student answers some rows")
         other = self._copy(encoder, self.fitted)
+        other.calibration = None
         vectors = other._student_source().vectors(other._examples(items))
         other.fitted = other._cascade(fit_student(vectors, taught, self._rule, agreement))
         return other
@@ -155,6 +186,14 @@ class Predictor:
     def without_student(self) -> "Predictor":
         fitted = self.fitted
         return self._copy(None, fitted.teacher) if isinstance(fitted, Cascade) else self
+
+    def dropping_student(self) -> "Predictor":
+        """Like `without_student`, with a warning, for a classifier that is about to change."""
+        if self.student:
+            warn(
+                "the student imitated the classifier as it was, so it is dropped; use --fast again"
+            )
+        return self.without_student()
 
     def student_alone(self) -> "Predictor":
         """Returns a copy whose student sends no row back, for timing it."""
@@ -171,7 +210,7 @@ class Predictor:
             held_out, task.label_table, names, multi_label=task.multi_label, numbers=task.numbers
         )
 
-    def report(self) -> None:
+    def _report(self) -> None:
         """Logs what the fit decided, and the self-check if the learner has one."""
         for note in self.fitted.notes():
             log.info("%s", note)
@@ -201,32 +240,42 @@ class Predictor:
         self.fitted.check_explains(self.settings.fusion)
 
     def predict(
-        self, items: Iterable[Item], explain: int = 0, tally: Tally | None = None
+        self,
+        items: Iterable[Item],
+        explain: int = 0,
+        tally: Tally | None = None,
+        *,
+        find_outliers: bool = False,
     ) -> Iterator[Prediction | None]:
         """Yields a prediction for each item, in order, or None where it has no text.
 
         Each is explained by the `explain` shots that counted most. Rows that were empty or cut are
-        counted in `tally`, or without one are warned of.
+        counted in `tally`, or without one are warned of. With `find_outliers`, text that fits no
+        class is rejected even if there is no threshold.
         """
         if explain:
             self.check_explains()
-        counts, threshold = Tally() if tally is None else tally, self.settings.threshold
-        score = partial(self.fitted.score, explain=bool(explain), find_outliers=bool(threshold))
+        counts, find_outliers = (
+            Tally() if tally is None else tally,
+            find_outliers or self.rejects_outliers,
+        )
+        score = partial(self.fitted.score, explain=bool(explain), find_outliers=find_outliers)
+        thresholds = lru_cache(16)(partial(self.settings.thresholds, self.task))
         queries = (self._query(item, counts) for item in items)
         for scored, query in score_once(score, ((query.example, query) for query in queries)):
             if scored is None:
                 yield None
                 continue
-            weights = scored.shot_weights
-            yield Prediction(
+            found = Prediction(
                 query.choices,
                 scored.scores[query.columns],
                 self.task.multi_label,
-                threshold,
-                explanation=[] if weights is None else self._top_shots(weights, explain),
+                thresholds(query.choices),
                 fits_no_class=scored.is_outlier,
                 by_student=scored.by_student,
             )
+            weights = scored.shot_weights
+            yield found if weights is None else explained(found, self.task, weights, explain)
         if tally is None:
             counts.report("queries", self._maker.text_limit)
 
@@ -237,7 +286,7 @@ class Predictor:
 
     @property
     def _rule(self) -> Rule:
-        return Rule(self.task.multi_label, self.settings.threshold)
+        return Rule(self.task.multi_label, self.settings.thresholds(self.task, self.task.classes))
 
     def _copy(self, encoder: SentenceEncoder | None, fitted: Fitted) -> "Predictor":
         """Returns a copy with another fit, whose student reads `encoder`."""
@@ -255,9 +304,9 @@ class Predictor:
         shots = partial(self._examples, self.task.shots)
         return Cascade(self.fitted, found, self._student_source(), classes, self._rule, shots)
 
-    def _dropping_student(self) -> "Predictor":
-        warn("the student imitated the classifier as it was, so it is dropped; use --fast again")
-        return self.without_student()
+    def _warn_of_lost_promise(self, why: str) -> None:
+        if self.calibration:
+            warn(f"{why}, so the calibrated precision is no longer promised; calibrate again")
 
     def _examples(self, items: Iterable[Item]) -> list[Example]:
         return [example for item in items if (example := self._query(item, Tally()).example)]
@@ -265,20 +314,8 @@ class Predictor:
     def _report_new_fit(self) -> "Predictor":
         if self.learner.has_fixed_classes and (unshown := self.task.unshown):
             warn(f"{quote(min(unshown))} has no shot, so the readout knows it by name alone")
-        self.report()
+        self._report()
         return self
-
-    def _top_shots(self, weights: np.ndarray, count: int) -> list[dict[str, Any]]:
-        shots = self.task.shots
-        return [
-            {
-                "shot": self.task.numbers[index],
-                "text": shots[index].text[:_EXPLAINED_CHARACTERS],
-                "label": shots[index].label or ", ".join(shots[index].labels),
-                "weight": round(float(weights[index]), 4),
-            }
-            for index in np.argsort(-weights, kind="stable")[:count].tolist()
-        ]
 
     def _tokenize_shots(self) -> list[Example]:
         tally, examples = Tally(), []

@@ -1,24 +1,26 @@
 """The columns that classifying and generating add to a table's rows, and the values in them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fidicl_jax.data.tables import Row, Table, prediction_columns
-from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
+from fidicl_jax.fusion.methods import AUTO
 from fidicl_jax.learners.registry import code_identity
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.answers import Answerer
 from fidicl_jax.predict.journal import RowRecord, predict_rows
-from fidicl_jax.predict.prediction import Prediction
+from fidicl_jax.predict.prediction import Prediction, grounds
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.rows import RowReader
 from fidicl_jax.predict.summary import AccuracyCounter, PredictionSummary
 from fidicl_jax.predict.task import Item
 
+GROUNDS = {"confidence": pa.float64(), "runner_up": pa.string(), "reason": pa.string()}
 _BY_STUDENT = "student"
 
 
@@ -55,12 +57,13 @@ def classify_table(
     top: int | None = None,
     explain: int = 0,
     fast: bool = False,
+    none_label: str | None = None,
 ) -> PredictionSummary:
     """Classifies every row of `table`, and scores those that have a label.
 
     With `fast` or a student, a column says which classifier answered.
     """
-    task, fusion, student = predictor.task, predictor.settings.fusion, predictor.student
+    task, student = predictor.task, predictor.student
     reader, own_choices = reader.for_labels(table, task.classes), "choices" in table.found
     check_rows(predictor, reader, table)
     columns = prediction_columns(multi_label=task.multi_label)
@@ -69,7 +72,10 @@ def classify_table(
         columns["explanation"] = pa.string()
     if fast := fast or bool(student):
         columns["answered_by"] = pa.string()
-    counter = AccuracyCounter(task, saw_shots=fusion != ZERO_SHOT.name)
+    later = GROUNDS | ({"runner_up_explanation": pa.string()} if explain else {})
+    keys = {name: name for name in columns} | {free_name(key, table): key for key in later}
+    columns = {name: (columns | later)[key] for name, key in keys.items()}
+    counter = AccuracyCounter(task, saw_shots=predictor.saw_shots, none_label=none_label)
 
     def predict(items: Iterator[Item]) -> Iterator[RowRecord]:
         return (record_of(found, top, fast=fast) for found in predictor.predict(items, explain))
@@ -77,7 +83,8 @@ def classify_table(
     def to_cells(record: RowRecord) -> RowRecord:
         labels = record.get("labels")
         prediction = labels if task.multi_label else next(iter(labels or ()), None)
-        return {name: record.get(name) for name in columns} | {"prediction": prediction}
+        record = record if "reason" in record else _with_grounds(record, predictor)
+        return {name: record.get(key) for name, key in keys.items()} | {"prediction": prediction}
 
     def count(row: Row, item: Item, record: RowRecord) -> None:
         if record:
@@ -90,6 +97,7 @@ def classify_table(
 
     # A change to this text discards existing journals, so a new option may join it only when set.
     options = repr((top, explain, predictor.models.dtype_name))
+    options += "by class" * bool(explain)
     if fast:  # by what it was asked to learn, which rounding does not change
         options += repr(student and (len(student.points), student.wanted.tolist()))
     predict_rows(
@@ -130,7 +138,9 @@ def answer_table(
     model = checkpoint.fingerprint, checkpoint.model.dtype_name
     fusion = checkpoint.record.fusion if settings.fusion == AUTO else settings.fusion
     identity = repr((*model, settings, answerer.search, reader, answerer.shots))
-    identity = identity.replace(", vector=None", "")  # which earlier releases' items lack
+    identity = identity.replace(
+        ", vector=None, weight=1.0", ""
+    )  # which earlier releases' items lack
     predict_rows(
         table,
         reader,
@@ -156,8 +166,30 @@ def record_of(prediction: Prediction | None, top: int | None, *, fast: bool = Fa
         "scores": {choices[index]: scores[index] for index in kept},
         "probabilities": {choices[index]: probabilities[index] for index in kept},
         "explanation": prediction.explanation,
+        "runner_up_explanation": prediction.runner_up_explanation,
+        **grounds(prediction),
         **({"answered_by": _BY_STUDENT if prediction.by_student else "full"} if fast else {}),
     }
+
+
+def free_name(column: str, table: Table) -> str:
+    """Returns the name for an added column that must leave the table's own as they are."""
+    return f"prediction_{column}" if column in table.columns else column
+
+
+def _with_grounds(record: RowRecord, predictor: Predictor) -> RowRecord:
+    """Completes the record of an empty row, or one that an earlier release journalled."""
+    if not record:
+        return grounds(None)
+    odds, threshold = record["probabilities"], predictor.settings.threshold
+    assert not isinstance(threshold, Mapping)
+    with np.errstate(divide="ignore"):
+        # As independent probabilities, since `top` may have left out the rest of the softmax.
+        found = Prediction((*odds,), np.log([*odds.values()]), True, 0.0)
+    least = 0.5 * predictor.task.multi_label if threshold is None else threshold
+    is_far = not record["labels"] and max(odds.values()) >= least
+    given = np.array([0 if name in record["labels"] else np.inf for name in odds])
+    return record | grounds(found._replace(threshold=given, fits_no_class=is_far))
 
 
 def _shown(table: Table, item: Item) -> tuple[str, str | None]:

@@ -14,7 +14,7 @@ from fidicl_jax.learners.base import LeaveOneOut
 
 _Z = 1.96
 _INDEPENDENT = 0.5  # the shots predict each other, so their outcomes vary like fewer trials
-_SURE = 0.8  # of another label, before a shot is doubted
+SURE = 0.8  # of another label, before a shot is doubted
 _SHOWN = 5
 
 
@@ -93,7 +93,7 @@ def self_check(
     return SelfCheck(
         len(rows),
         float(right.mean()),
-        _wilson(float(right.mean()), len(rows) * _INDEPENDENT),
+        wilson(float(right.mean()), len(rows) * _INDEPENDENT),
         _near_chance(gold, picked, multi_label=multi_label),
         {classes[index]: float(precision[index]) for index in present},
         {classes[index]: float(recall[index]) for index in present},
@@ -106,7 +106,7 @@ def self_check(
         [
             Suspect(numbers[rows[row]], named(gold[row]), named(picked[row]), float(doubt[row]))
             for row in np.argsort(-doubt, kind="stable")
-            if doubt[row] >= _SURE
+            if doubt[row] >= SURE
         ],
     )
 
@@ -123,12 +123,11 @@ def _near_chance(
         gold, picked, chance = np.hstack([gold, ~gold]), np.hstack([picked, ~picked]), 0.5
     counts = gold.sum(0)
     hits, counts = (gold & picked).sum(0)[counts > 0], counts[counts > 0]
-    return (
-        _wilson(float((hits / counts).mean()), len(counts) ** 2 / (1 / counts).sum())[0] <= chance
-    )
+    return wilson(float((hits / counts).mean()), len(counts) ** 2 / (1 / counts).sum())[0] <= chance
 
 
-def _wilson(share: float, count: float) -> tuple[float, float]:
+def wilson(share: float, count: float) -> tuple[float, float]:
+    """Returns the 95% interval of a share of `count` trials."""
     pull = _Z**2 / count
     centre, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)

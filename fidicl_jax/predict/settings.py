@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from fidicl_jax.fusion.methods import AUTO, READOUT, ZERO_SHOT
 from fidicl_jax.io.paths import is_remote
 from fidicl_jax.learners import registry
 from fidicl_jax.learners.base import Learner
-from fidicl_jax.learners.readout.features import EncoderSource, OwnVectors, VectorSource
 from fidicl_jax.learners.tuning import BASELINES, tuning_for
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
@@ -25,6 +24,8 @@ from fidicl_jax.predict.task import FewShotTask
 log = logging.getLogger(__name__)
 
 UNIFORM = "uniform"
+# One for all classes, or one for each. A class with None is never given.
+Threshold = float | Mapping[str, float | None] | None
 _UNSHARED = "the readout needs shots that share their choices"
 
 
@@ -42,7 +43,7 @@ class Settings:
     length_normalize: bool | None = None
     tuning: Mapping[str, Any] | None = None  # a baseline's settings, where not the paper's
     priors: Mapping[str, float] | str | None = None
-    threshold: float | None = None
+    threshold: Threshold = None
 
     def check(self) -> None:
         """Raises an `InputError` for a bad setting. It needs no model."""
@@ -57,14 +58,32 @@ class Settings:
             tuning_for(self.fusion, self.tuning)
         elif self.tuning:
             raise InputError(f"only {' and '.join(BASELINES)} take fine-tuning settings")
-        if self.threshold is not None and not _within(self.threshold, 1):
-            raise InputError(f"the threshold must be from 0 to 1, not {quote(self.threshold)}")
+        several = isinstance(self.threshold, Mapping) and self.threshold
+        for value in several.values() if several else [self.threshold]:
+            if value is not None and not _within(value, 1):
+                raise InputError(f"the threshold must be from 0 to 1, not {quote(value)}")
         if isinstance(self.priors, Mapping):
             for name, share in self.priors.items():
                 if not (_within(share, sys.float_info.max) and share):
                     raise InputError(f"the prior of {quote(name)} must be a number above 0")
         elif self.priors is not None and str(self.priors) != UNIFORM:
             raise InputError(f"priors are {UNIFORM}, or each class's name with its share")
+
+    def thresholds(
+        self, task: FewShotTask, choices: Sequence[str]
+    ) -> float | Float[np.ndarray, " choices"] | None:
+        """Returns the threshold of all these choices, or of each."""
+        if not isinstance(self.threshold, Mapping):
+            return self.threshold
+        given = {task.find(c): v for c, v in task.by_class(self.threshold, "thresholds").items()}
+        found = (given.get(task.find(choice), 0.5 * task.multi_label) for choice in choices)
+        return np.array([np.inf if value is None else value for value in found])
+
+    @property
+    def named_classes(self) -> list[str]:
+        """The classes that the priors and thresholds name."""
+        tables = (one for one in (self.priors, self.threshold) if isinstance(one, Mapping))
+        return [name for table in tables for name in table]
 
     def log_priors(self, task: FewShotTask) -> Float[np.ndarray, " classes"] | None:
         """Returns the log of each class's given share, or None if no priors were given."""
@@ -86,6 +105,8 @@ class Settings:
             return replace(self, fusion=READOUT)
         fusion, why = self._choose_learner(checkpoint, task, has_encoder=bool(models.encoder))
         log.info("Using %s: %s.", "the readout" if fusion == READOUT else fusion, why)
+        if task.weights is not None and fusion != READOUT:
+            raise InputError(f"only the readout takes sample weights, not {fusion}")
         record = checkpoint.record
         if self.layout and record.fusion and self.layout != record.layout:
             warn(f"{checkpoint.name} was trained in the {record.layout} layout, not {self.layout}")
@@ -102,8 +123,7 @@ class Settings:
 
     def make_learner(self, models: Models, task: FewShotTask) -> Learner:
         """Makes the learner that these settings name. They must have been resolved."""
-        sources: list[VectorSource] = [EncoderSource(models.encoder)] if models.encoder else []
-        sources += [OwnVectors(task.vector_width)] if task.vector_width else []
+        sources = models.sources(task.vector_width)
         if (checkpoint := models.t5) is None:
             return registry.make_readout(None, sources)
         normalize = bool(self.length_normalize)

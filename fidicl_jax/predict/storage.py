@@ -1,7 +1,8 @@
 """A fitted classifier as one safetensors file: JSON and arrays, with no pickle."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ from fidicl_jax.io.paths import reaching
 from fidicl_jax.io.versioned import check_version
 from fidicl_jax.learners.base import State
 from fidicl_jax.learners.registry import code_identity
+from fidicl_jax.predict import bundle
 from fidicl_jax.predict.models import Models, Pin, Pins
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
+from fidicl_jax.predict.rows import RowReader
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import FewShotTask, Item
+from fidicl_jax.predict.thresholds import Calibration
 
 FORMAT = "fidicl-classifier"
 FORMAT_VERSION = 3
@@ -37,10 +41,27 @@ class Saved(NamedTuple):
     settings: Settings
     state: State  # the learner's own arrays
     class_values: list[Any]  # the classes as Python gave them, which may be numbers
+    calibration: Calibration | None = None
+    abstain_label: Any = None
+
+    def reader(
+        self, text: str | None, label: str | None, embedding: str | None, choices: str | None = None
+    ) -> RowReader:
+        """Returns a reader of rows for it, which takes these columns in place of its own."""
+        if embedding and not self.prompt.embedding_column:
+            raise InputError("--embedding-column cannot change a saved classifier")
+        prompt = replace(
+            self.prompt.with_columns(text, label),
+            embedding_column=embedding or self.prompt.embedding_column,
+        )
+        needs_text = bool(self.pins.t5 or self.pins.encoder)
+        return RowReader(prompt, choices, self.task.multi_label, needs_text=needs_text)
 
     def restore(self, models: Models) -> Predictor:
         """Rebuilds the predictor, given what `ModelLoader.restore` made of `pins`."""
-        return Predictor(models, self.task, self.prompt, self.settings, self.state)
+        return Predictor(
+            models, self.task, self.prompt, self.settings, self.state, self.calibration
+        )
 
 
 def classifier_file(path: Path) -> Path:
@@ -50,12 +71,20 @@ def classifier_file(path: Path) -> Path:
 
 
 def save_classifier(
-    path: Path, predictor: Predictor, class_values: list[Any] | None = None
+    path: Path,
+    predictor: Predictor,
+    class_values: list[Any] | None = None,
+    abstain_label: Any = None,
+    *,
+    include_model: bool = False,
 ) -> None:
     """Writes the file atomically. `class_values` are the classes as Python gave them."""
     try:
+        if include_model:
+            bundle.make_folder(path)
+            bundle.copy_models(predictor.models, path)
         with replacing(classifier_file(path)) as temporary:
-            temporary.write_bytes(to_bytes(predictor, class_values))
+            temporary.write_bytes(to_bytes(predictor, class_values, abstain_label))
     except OSError as error:
         raise InputError(f"cannot save the classifier to {path}: {error.strerror}") from None
 
@@ -68,10 +97,13 @@ def read_classifier(path: Path) -> Saved:
         if not (file.exists() and file.is_file()):
             raise InputError(f"no saved classifier at {path}")
         data = file.read_bytes()
-    return from_bytes(data, str(path))
+    saved = from_bytes(data, str(path))
+    return saved._replace(pins=bundle.included(saved.pins, file.parent))
 
 
-def describe(predictor: Predictor, class_values: list[Any] | None = None) -> bytes:
+def describe(
+    predictor: Predictor, class_values: list[Any] | None = None, abstain_label: Any = None
+) -> bytes:
     """Returns, as JSON, all that the classifier was made from but the user's vectors.
 
     One that needs nothing of format 3 is described in format 2, which earlier releases open.
@@ -80,7 +112,11 @@ def describe(predictor: Predictor, class_values: list[Any] | None = None) -> byt
     encoders = {"encoder": pins.encoder, "student": pins.student}
     newer: dict[str, Any] = {name: pin._asdict() for name, pin in encoders.items() if pin}
     newer |= {"unlabelled": [item.fields for item in task.unlabelled]} if task.unlabelled else {}
+    newer |= {} if task.weights is None else {"weights": [shot.weight for shot in task.shots]}
+    newer |= {"calibration": asdict(predictor.calibration)} if predictor.calibration else {}
+    newer |= {} if abstain_label is None else {"abstain_label": abstain_label}
     is_newer = newer or any(prompt[name] for name in _NEWER_IN_PROMPT)
+    is_newer = is_newer or isinstance(predictor.settings.threshold, Mapping)
     description = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION if is_newer else 2,
@@ -105,10 +141,12 @@ def identity(predictor: Predictor, options: str = "") -> bytes:
     return describe(predictor) + (options + code).encode() + vectors.tobytes()
 
 
-def to_bytes(predictor: Predictor, class_values: list[Any] | None) -> bytes:
+def to_bytes(
+    predictor: Predictor, class_values: list[Any] | None, abstain_label: Any = None
+) -> bytes:
     """Returns the contents of the classifier's file."""
     # As a tensor, since safetensors limits the size of its own metadata.
-    arrays = {"json": np.frombuffer(describe(predictor, class_values), np.uint8)}
+    arrays = {"json": np.frombuffer(describe(predictor, class_values, abstain_label), np.uint8)}
     if predictor.task.vector_width:
         arrays["vectors"] = _vectors(predictor.task)
     for name, array in predictor.fitted.state().items():
@@ -131,13 +169,17 @@ def from_bytes(data: bytes, path: str) -> Saved:
         check_version(saved["format_version"], FORMAT_VERSION, path)
         if saved["format_version"] == 1:
             arrays = {f"linear/{name}": array for name, array in arrays.items()}
-        items = [Item(f"{path}, shot {n}", **shot) for n, shot in enumerate(saved["shots"], 1)]
+        count, several = len(saved["shots"]), saved.get("multi_label", False)
+        classes, rows = tuple(saved["classes"]), tuple(saved.get("rows", ()))
+        numbers, weights = rows or range(1, count + 1), saved.get("weights", [1.0] * count)
+        items = [
+            Item(f"{path}, shot {number}", **shot, weight=weight)
+            for number, shot, weight in zip(numbers, saved["shots"], weights, strict=True)
+        ]
         items += [Item(f"{path}, an unlabelled row", row) for row in saved.get("unlabelled", ())]
         if "vectors" in arrays:
             pairs = zip(items, arrays.pop("vectors"), strict=True)
             items = [item._replace(vector=vector) for item, vector in pairs]
-        count, several = len(saved["shots"]), saved.get("multi_label", False)
-        classes, rows = tuple(saved["classes"]), tuple(saved.get("rows", ()))
         t5 = None if saved["fingerprint"] is None else Pin(saved["model"], saved["fingerprint"])
         return Saved(
             Pins(t5, *(Pin(**saved[n]) if n in saved else None for n in ("encoder", "student"))),
@@ -146,6 +188,8 @@ def from_bytes(data: bytes, path: str) -> Saved:
             Settings(**saved["settings"]),
             arrays,
             saved["class_values"],
+            Calibration(**saved["calibration"]) if "calibration" in saved else None,
+            saved.get("abstain_label"),
         )
     except InputError:
         raise

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,7 @@ class PredictionSummary:
             label is among its choices, and for free-text answers.
         answered: the scored rows on which the classifier did not abstain.
         correct: the scored rows whose prediction is their label, or exactly their set of labels.
+        rejected: the correct rows that have the `none_label`, and on which it abstained.
         by_student: with `fast`, the rows that the student answered. The others were sent back.
         agreement: with a student, the share of its held-out sample on which the two classifiers
             together agreed with the full one alone.
@@ -63,6 +64,7 @@ class PredictionSummary:
     scored: int = 0
     answered: int = 0
     correct: int = 0
+    rejected: int = 0
     by_student: int = 0
     agreement: float | None = None
     estimate: Estimate | None = None
@@ -74,34 +76,52 @@ class PredictionSummary:
 
 
 class AccuracyCounter:
-    """Counts rows as they are classified. `saw_shots` is False for a zero-shot classifier."""
+    """Counts rows as they are classified.
 
-    def __init__(self, task: FewShotTask, *, saw_shots: bool) -> None:
+    `saw_shots` is False for a zero-shot classifier. `none_label` marks rows that should get no
+    label. If it is also a class, predicting it counts as giving no label.
+    """
+
+    def __init__(
+        self, task: FewShotTask, *, saw_shots: bool, none_label: str | None = None
+    ) -> None:
         self._task, self._saw_shots = task, saw_shots
+        self._none = {"", label_key(none_label or "")}
         self._classes = set(map(label_key, task.classes))
         self._counts: Counter[str] = Counter()
         self._first_unknown = ""
 
+    def spelt(self, labels: Iterable[str]) -> tuple[str, ...]:
+        """Returns the labels as their classes are spelt, without the one that means none."""
+        places = ((label, self._task.find(label)) for label in labels)
+        names = (label.strip() if at is None else self._task.classes[at] for label, at in places)
+        return tuple(dict.fromkeys(name for name in names if label_key(name) not in self._none))
+
     def add(
         self, item: Item, predicted: Sequence[str], *, labelled: bool, by_student: bool = False
-    ) -> None:
-        """Counts one row that has text."""
+    ) -> bool:
+        """Counts one row that has text, and returns whether the accuracy includes it."""
         counts, answered = self._counts, bool(predicted) or self._task.multi_label
         counts.update(rows=1, abstained=not answered, by_student=by_student)
         if not labelled:
-            return
-        gold = {label_key(label): label for label in (item.label, *item.labels) if label.strip()}
+            return False
+        gold = {label_key(label): label for label in self.spelt(item.all_labels)}
         unknown = gold.keys() - (set(map(label_key, item.choices)) or self._classes)
         if unknown == {WITHHELD}:
             counts["withheld"] += 1
-        elif self._saw_shots and self._task.has_shot(item):
+            return False
+        if self._saw_shots and self._task.has_shot(item):
             counts["shots"] += 1
-        else:
-            correct = gold.keys() == set(map(label_key, predicted))
-            counts.update(scored=1, answered=answered, correct=correct)
-            counts.update(known=len(unknown) < len(gold), unknown=bool(unknown))
-            if unknown and not self._first_unknown:
-                self._first_unknown = gold[min(unknown)]
+            return False
+        correct = gold.keys() == set(map(label_key, self.spelt(predicted)))
+        counts.update(
+            scored=1, answered=answered, correct=correct, rejected=correct and not answered
+        )
+        is_none = bool(item.all_labels) and not gold
+        counts.update(known=is_none or len(unknown) < len(gold), unknown=bool(unknown))
+        if unknown and not self._first_unknown:
+            self._first_unknown = gold[min(unknown)]
+        return True
 
     def summarize(self, rows: int) -> PredictionSummary:
         """Returns the counts for a file of `rows` rows, and says which rows were not scored."""
@@ -112,10 +132,13 @@ class AccuracyCounter:
                 log.info("%s rows %s, and are left out of the accuracy.", share, reason)
         if counts["unknown"]:
             result = "they count as wrong" if counts["known"] else "there is no accuracy to give"
+            result += " (if such rows should be rejected, give their label as --none-label)"
             warn(
                 f"{counts['unknown']:,} of {counts['scored']:,} rows have a label that is not "
                 f"among their choices, such as {quote(self._first_unknown)}; {result}"
             )
-        names = ["abstained", "scored", "answered", "correct"] if counts["known"] else ["abstained"]
-        totals: dict[str, Any] = {name: int(counts[name]) for name in (*names, "by_student")}
+        names = ["scored", "answered", "correct", "rejected"] if counts["known"] else []
+        totals: dict[str, Any] = {
+            name: int(counts[name]) for name in (*names, "abstained", "by_student")
+        }
         return PredictionSummary(rows=rows, empty=rows - counts["rows"], **totals)

@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from fidicl_jax.data.tables import as_text
+from fidicl_jax.data.tables.output import undefused
 from fidicl_jax.errors import InputError, quote, unknown, warn
 from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
+from fidicl_jax.learners.base import Kept
 from fidicl_jax.predict.labels import (
     WITHHELD,
     first_spellings,
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_UNLABELLED = 400  # each costs as much as a query, and more gain little
+_LEAST_WEIGHT = 1e-6  # against the largest; less would make the regression singular
 
 
 class Item(NamedTuple):
@@ -38,6 +42,11 @@ class Item(NamedTuple):
     choices: Sequence[str] = ()  # its own, in place of the task's
     labels: Sequence[str] = ()  # in place of `label`, where a row may have several
     vector: Float[np.ndarray, " width"] | None = None  # the user's own embedding
+    weight: float = 1.0  # of a shot, against the others
+
+    @property
+    def all_labels(self) -> list[str]:
+        return [label for label in (self.label, *self.labels) if label.strip()]
 
     @property
     def text(self) -> str:
@@ -158,42 +167,33 @@ class FewShotTask:
             )
         return task
 
-    def extended(
-        self,
-        shots: Sequence[Item],
-        source: str,
-        classes: Sequence[str] = (),
-        rows: Sequence[int] = (),
-    ) -> "FewShotTask":
-        """Returns the task with more shots. New classes follow the old, which keep their order."""
-        if not shots:
-            raise InputError(f"{source} has no rows")
-        # Shots that it holds are skipped, so that a command can be repeated, as after a kill.
-        held = set(map(_content, self.shots))
-        fresh, numbers = [], list(self.numbers)
-        last = max(numbers, default=0)
-        for row, shot in zip(rows or range(1, len(shots) + 1), shots, strict=True):
-            if _content(shot) in held:
-                last -= 1
-            else:
-                fresh.append(shot)
-                numbers.append(last + row)
-        if len(fresh) < len(shots):
-            log.info("Skipping %d shots that the classifier has already.", len(shots) - len(fresh))
-        labels = first_spellings([*classes, *_labels(fresh, multi_label=self.multi_label)])
-        known = {"", *map(label_key, self.classes)}
-        new = [labels[key] for key in sorted(labels.keys() - known)]
-        choices = [*self.classes, *new] if self.classes else []
-        together = [*self.shots, *fresh]
-        return self.build(
-            together, choices, source=source, multi_label=self.multi_label, rows=numbers
-        ).with_unlabelled(self.unlabelled)
-
     def with_unlabelled(self, items: Iterable[Item]) -> "FewShotTask":
         """Returns the task with a sample of these rows, without their labels or any shots."""
         fresh = (Item(i.where, i.fields, vector=i.vector) for i in items if not self.has_shot(i))
         sample = sample_items(map(self.check_vector, fresh), MAX_UNLABELLED)
         return replace(self, unlabelled=sorted(sample, key=lambda item: item.text))
+
+    def kept_of(self, old: "FewShotTask") -> Kept:
+        """Returns where its leading shots and classes were in an earlier version of the task."""
+
+        def places(now: Iterable[Hashable], before: Iterable[Hashable]) -> list[int]:
+            index = {key: place for place, key in enumerate(before)}
+            return [index[key] for key in takewhile(index.__contains__, now)]
+
+        shots = places((shot.key for shot in self.shots), (shot.key for shot in old.shots))
+        same = [item.key for item in self.unlabelled] == [item.key for item in old.unlabelled]
+        return Kept(shots, places(self.classes, old.classes), same)
+
+    def is_like(self, other: "FewShotTask") -> bool:
+        """Whether the two teach the same."""
+        ours, theirs = (
+            (
+                task.classes,
+                [(i.key, i.all_labels, i.weight) for i in (*task.shots, *task.unlabelled)],
+            )
+            for task in (self, other)
+        )
+        return ours == theirs
 
     @cached_property
     def vector_width(self) -> int:
@@ -214,6 +214,15 @@ class FewShotTask:
     def numbers(self) -> Sequence[int]:
         """Each shot's number among the rows that the user gave, from 1."""
         return self.rows or range(1, len(self.shots) + 1)
+
+    def listed_shots(self, values: Mapping[str, Any] = {}) -> list[dict[str, Any]]:
+        """Returns each shot's number, text, label and weight. `values` respells the classes."""
+        found = []
+        for number, shot in zip(self.numbers, self.shots, strict=True):
+            labels = [values.get(label, label) for label in shot.all_labels]
+            label = labels if self.multi_label else labels[0]
+            found.append({"shot": number, "text": shot.text, "label": label, "weight": shot.weight})
+        return found
 
     def find(self, label: str) -> int | None:
         """Returns the index of a label's class, or None if it is no class."""
@@ -249,24 +258,25 @@ class FewShotTask:
 
     def has_shot(self, item: Item) -> bool:
         """Whether a shot has the same fields and choices, apart from case and spacing."""
-        return self._question(item) in self._questions
+        return self.question(item) in self._questions
 
     @cached_property
     def _questions(self) -> set[Hashable]:
-        return set(map(self._question, self.shots))
+        return set(map(self.question, self.shots))
 
-    def _question(self, item: Item) -> Hashable:
+    def question(self, item: Item) -> Hashable:
+        """Returns a key that is equal for rows that ask the same, even via a CSV of ours."""
         own = frozenset(map(label_key, item.choices))
         # A row that lists the task's classes asks the same as a row with no choices of its own.
         choices = None if not own or own == self._class_keys else own
-        texts = (" ".join(folded(as_text(value)).split()) for value in item.fields.values())
+        texts = (" ".join(folded(undefused(value)).split()) for value in item.fields.values())
         return tuple(texts), choices, None if item.vector is None else item.vector.tobytes()
 
     @cached_property
     def _class_keys(self) -> frozenset[str]:
         return frozenset(map(label_key, self.classes))
 
-    @property
+    @cached_property
     def label_table(self) -> Bool[np.ndarray, "shots classes"]:
         """Which classes each shot has, as a multi-hot matrix."""
         column = {name: index for index, name in enumerate(self.classes)}
@@ -274,6 +284,15 @@ class FewShotTask:
         for row, shot in zip(table, self.shots, strict=True):
             row[[column[name] for name in _labels([shot], multi_label=self.multi_label)]] = True
         return table
+
+    @property
+    def weights(self) -> Float[np.ndarray, " shots"] | None:
+        """The shots' weights, with a mean of one, or None if they are all alike."""
+        weights = np.array([shot.weight for shot in self.shots])
+        if len(set(weights)) < 2:
+            return None
+        weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
+        return weights / weights.mean()
 
     @property
     def shots_share_classes(self) -> bool:
@@ -299,13 +318,6 @@ class FewShotTask:
         if self.multi_label and (bare := sum(not shot.labels for shot in self.shots)):
             log.info("%d shots have no label, and are examples of text that has no class.", bare)
         warn_of_lookalikes(self.classes)
-
-
-def _content(shot: Item) -> str:
-    """Returns a key that is equal for shots with the same fields, labels and choices."""
-    labels = sorted({*map(label_key, (shot.label, *shot.labels))})
-    vector = shot.vector is not None and shot.vector.tolist()
-    return as_text([[*map(as_text, shot.fields.values())], labels, shot.choices, vector])
 
 
 def _labels(shots: Iterable[Item], *, multi_label: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """Renders a report as one HTML page that needs no script and no network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,15 @@ def of_study(study: StudyReport) -> str:
 
 def of_gains(gains: GainsReport) -> str:
     return _render("gains.html", [], gains=gains)
+
+
+def of_check(check: Mapping[str, Any], name: str) -> str:
+    """Renders a `Check`, given as plain values, of the labelled file called `name`."""
+    from fidicl_jax.report import charts  # Matplotlib is slow to import
+
+    wanted = check["calibration"] and check["calibration"]["precision"]
+    chart = charts.precision_against_coverage(check["evaluation"]["curve"], wanted)
+    return _render("check.html", [], name=Path(name).name, chart=chart, most=100, **check)
 
 
 def _render(template: str, runs: Sequence[FolderScores], **context: Any) -> str:

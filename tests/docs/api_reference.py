@@ -13,9 +13,11 @@ PAGE = Path(__file__).parents[2] / "docs/reference/python.md"
 # A class's other members are internal.
 SECTIONS = {
     "Classifying and generating": """
-        FewShotClassifier .from_pretrained .fit .partial_fit .predict .predict_proba .explain .score
-        .warmup .save .load predict_file PredictionSummary .accuracy PredictedRow
-        Estimate generate""",
+        FewShotClassifier .from_pretrained .suggest .transform .fit .partial_fit .remove .predict
+        .predict_proba .decide .explain .score .evaluate .calibrate .warmup .save .load
+        predict_file PredictionSummary .accuracy PredictedRow Estimate generate""",
+    "Choosing rows, checking and serving": """
+        suggest_file check_file Check Evaluation Calibration serve""",
     "Settings and training": """
         load_config Experiment .override train load_run
         TrainingRun .export .metrics .validation .steps .at""",
@@ -37,7 +39,7 @@ release to release, and all other modules are internal. `fi.__version__` is the 
 - **It prints nothing** unless you ask. `progress=True` shows one updating bar. Doubts are raised as
   `FidiclWarning`s, and notes go to the `fidicl_jax` logger at level INFO.
 - **It works in a notebook and off the main thread.** No signal handler or JAX setting outlives a
-  call. Only on the main thread does a training catch Ctrl-C and SIGTERM, to save first.
+  call. Only on the main thread does a training or a service catch Ctrl-C and SIGTERM.
 """
 
 

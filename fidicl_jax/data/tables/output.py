@@ -67,6 +67,12 @@ def defused(cell: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
+def undefused(cell: Any) -> str:
+    """Returns a cell's text, without an apostrophe that `defused` would have added."""
+    text = as_text(cell)
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
 @contextmanager
 def _write_csv(path: Path, names: list[str]) -> Iterator[_WriteCells]:
     # Excel reads a CSV as UTF-8 only if it starts with a byte-order mark.
@@ -83,6 +89,7 @@ def _write_jsonl(path: Path, names: list[str]) -> Iterator[_WriteCells]:
 
 
 def _column_types(table: Table) -> list[pa.DataType]:
-    if table.source.schema is not None:
-        return table.source.schema.types
+    if (schema := table.source.schema) is not None:
+        types = dict(zip(unique_names(table.source.header), schema.types, strict=True))
+        return [types[name] for name in table.columns]
     return infer_types(len(table.columns), (list(row.values.values()) for row in table.whole))

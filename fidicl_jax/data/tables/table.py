@@ -50,6 +50,9 @@ class Table:
         """The table that this is a shard of, for what all shards must decide alike."""
         return replace(self, part=None)
 
+    def without(self, column: str) -> "Table":
+        return replace(self, columns=tuple(name for name in self.columns if name != column))
+
     def shard(self, number: int, count: int) -> "Table":
         """Returns one of `count` runs of consecutive rows, numbered from 1."""
         start, stop = (self.length * edge // count for edge in (number - 1, number))

@@ -36,6 +36,21 @@ class Evidence(NamedTuple):
     unlabelled_features: Float[np.ndarray, "rows features"] | None = None
     unlabelled_scores: Float[np.ndarray, "rows names"] | None = None
 
+    def of(self, shots: list[int], classes: list[int]) -> "Evidence":
+        """Returns the part that concerns these shots and classes."""
+
+        def named(scores: np.ndarray) -> np.ndarray:
+            return scores[..., classes] if scores.shape[-1] else scores
+
+        return Evidence(
+            self.shot_features[shots],
+            named(self.shot_scores[shots]),
+            self.name_features[classes],
+            named(self.blank_scores),
+            self.unlabelled_features,
+            None if self.unlabelled_scores is None else named(self.unlabelled_scores),
+        )
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -115,13 +130,15 @@ def fit_ridge(
     repeated: Bool[np.ndarray, " shots"],
     *,
     multi_label: bool = False,
+    weights: Float[np.ndarray, " shots"] | None = None,
 ) -> Fit:
     """Fits with the names and without, and with the T5 and without, and keeps the best.
 
     The best is the fit that predicts left-out shots best. `repeated` marks shots whose text occurs
     twice, and so could be predicted from itself.
     """
-    problem = _Problem(evidence, blocks, labels, repeated, multi_label)
+    weights = np.ones(len(labels)) if weights is None else weights
+    problem = _Problem(evidence, blocks, labels, repeated, multi_label, weights)
     is_t5 = np.array([block.source == T5 for block in blocks])
     options = (
         [True, False] if labels.any(0).all() else [True]
@@ -150,16 +167,16 @@ class _Problem:
         labels: Bool[np.ndarray, "shots classes"],
         repeated: Bool[np.ndarray, " shots"],
         multi_label: bool,
+        weights: Float[np.ndarray, " shots"],
     ) -> None:
-        self.evidence, self.blocks, self.labels = evidence, blocks, labels
-        self.multi_label, features, counts = multi_label, evidence.shot_features, labels.sum(0)
-        self.centre, spread = features.mean(0, dtype=np.float64), features.std(0, dtype=np.float64)
-        parts = map(_floored, split(spread, blocks), split(self.centre, blocks))
-        self.scale = np.concatenate([*parts])
+        self.evidence, self.blocks, self.labels, self.weights = evidence, blocks, labels, weights
+        self.multi_label, counts = multi_label, labels.sum(0)
+        self.centre, self.scale = _centre_and_scale(evidence.shot_features, blocks)
         # Holding out a class's only shot leaves nothing to predict it from.
         self.checked = ~repeated & (multi_label | (labels @ counts > 1))
-        log_counts = np.log(np.where(counts, counts, max(1, counts.max())) + 1.0)
-        self.calibrator = Calibrator(labels, log_counts - log_counts.mean(), multi_label)
+        totals = weights @ labels
+        log_counts = np.log(np.where(counts, totals, max(1, totals.max())) + 1.0)
+        self.calibrator = Calibrator(labels, log_counts - log_counts.mean(), multi_label, weights)
         self.is_scored = bool(evidence.shot_scores.size)
         self.name_score_mean = evidence.blank_scores
         if self.is_scored:
@@ -197,10 +214,8 @@ class _Attempt:
         self._targets = targets = np.vstack([labels, np.eye(classes)[: classes * use_names]])
         both = np.concatenate([evidence.shot_features, evidence.name_features])
         self._points = points = problem.points(both[: len(targets)], shares)
-        discount, totals = (
-            np.where(np.arange(len(targets)) < shots, 1, name_penalty),
-            targets.sum(0),
-        )
+        discount = np.append(1 / problem.weights, [name_penalty] * (len(targets) - shots))
+        totals = problem.weights @ labels + use_names
         # Each class gets the same weight in all, so that a rare one is not drowned.
         class_size = 1 if problem.multi_label else targets @ totals / totals[totals > 0].mean()
         self._penalties = self._penalty * class_size * discount
@@ -251,9 +266,9 @@ class _Attempt:
         )
 
         def loss(predicted: Table) -> float:
-            terms, labels = (t[problem.checked] for t in self._terms[1:]), problem.labels
+            terms = (term[problem.checked] for term in self._terms[1:])
             return self_training.at_best_temperature(
-                lambda logits: calibrator.cross_entropy(logits, labels[problem.checked]),
+                lambda logits: calibrator.cross_entropy(logits, problem.checked),
                 calibrator.logits(weights, predicted, *terms),
             )
 
@@ -319,6 +334,19 @@ def _by_source(
     for group, total in zip((is_t5, ~is_t5), totals, strict=True):
         shares[group] = total * own[group] / (own[group].sum() or 1)
     return shares / shares.sum()
+
+
+def standardised(
+    features: Features, blocks: Sequence[Block], totals: tuple[float, float]
+) -> Features:
+    """Returns the points that a fit to these rows would have, given the sources' shares."""
+    shares = _by_source(blocks, totals)
+    return _normalised(features, blocks, shares, *_centre_and_scale(features, blocks))
+
+
+def _centre_and_scale(features: Features, blocks: Sequence[Block]) -> tuple[Features, Features]:
+    centre, spread = features.mean(0, dtype=np.float64), features.std(0, dtype=np.float64)
+    return centre, np.concatenate([*map(_floored, split(spread, blocks), split(centre, blocks))])
 
 
 def _floored(spread: Features, centre: Features) -> Features:

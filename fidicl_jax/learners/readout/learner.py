@@ -18,7 +18,16 @@ from fidicl_jax.fusion import steady
 from fidicl_jax.fusion.methods import READOUT
 from fidicl_jax.fusion.scorer import Scores
 from fidicl_jax.io import progress
-from fidicl_jax.learners.base import Fitted, Learner, LeaveOneOut, Scored, Scorer, State, SupportSet
+from fidicl_jax.learners.base import (
+    Fitted,
+    Kept,
+    Learner,
+    LeaveOneOut,
+    Scored,
+    Scorer,
+    State,
+    SupportSet,
+)
 from fidicl_jax.learners.readout import stored
 from fidicl_jax.learners.readout.features import (
     T5,
@@ -92,7 +101,12 @@ class Readout(Learner):
             counts = Counter(texts)
             repeated = np.array([counts[text] > 1 for text in texts])
             fit = fit_ridge(
-                evidence, self.blocks, supports.labels, repeated, multi_label=multi_label
+                evidence,
+                self.blocks,
+                supports.labels,
+                repeated,
+                multi_label=multi_label,
+                weights=supports.weights,
             )
         return FittedReadout(self, classes, evidence, fit, multi_label, supports.log_priors)
 
@@ -221,18 +235,19 @@ class FittedReadout(Fitted):
     def state(self) -> State:
         return stored.to_state(self.readout.blocks, evidence=self.evidence, fit=self.fit)
 
-    def state_to_extend(
-        self, shots: Iterable[tuple[Example, Example]], *, same_unlabelled: bool
-    ) -> State:
+    def state_to_keep(self, kept: Kept, shots: Iterable[tuple[Example, Example]]) -> State:
         """The evidence holds as long as the models would read and score each old shot as before."""
         for old, new in shots:
+            names = tuple(old.choices[place] for place in kept.classes)
             # A shot keeps no score of a shortlisted name, so it needs none of a new one.
-            count = None if self.evidence.shot_scores.size else len(old.choices)
-            is_same = self.readout.reader is None or old.choices == new.choices[:count]
-            if not is_same or old.identity[0] != new.identity[0]:
+            count = len(names) if _is_shortlisted(old.choices) else None
+            is_same = names == new.choices[:count]
+            is_same &= _is_shortlisted(old.choices) == _is_shortlisted(new.choices)
+            if old.identity[0] != new.identity[0] or (self.readout.reader and not is_same):
                 return {}
-        evidence = self.evidence if same_unlabelled else Evidence(*self.evidence[:4])
-        return stored.to_state(self.readout.blocks, evidence=evidence)
+        evidence = self.evidence if kept.unlabelled else Evidence(*self.evidence[:4])
+        evidence = evidence.of(kept.shots, kept.classes)
+        return stored.to_state(self.readout.blocks, evidence=evidence) if kept.shots else {}
 
     def with_priors(self, log_priors: Float[np.ndarray, " classes"] | None) -> Fitted:
         return replace(self, log_priors=log_priors)

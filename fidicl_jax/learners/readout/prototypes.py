@@ -32,7 +32,7 @@ def class_means(
     sums = scaled.T @ members.astype(np.float32)
     squares, products = np.square(sums).sum(0), scaled[:shots] @ sums
     own = members[:shots] * np.square(scaled[:shots]).sum(1, keepdims=True)
-    without = squares - members[:shots] * 2 * products + own
+    without = squares - members[:shots] * 2 * products + members[:shots] * own
     held_out = (products - own) / np.sqrt(np.maximum(without, 1e-3))
     return Prototypes(scale[:, None] * sums / np.sqrt(np.maximum(squares, 1e-3)), held_out)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fidicl_jax.errors import InputError
-from fidicl_jax.learners.base import State
+from fidicl_jax.learners.base import LeaveOneOut, State
 from fidicl_jax.learners.readout.features import T5, Block
 from fidicl_jax.learners.readout.fit import Evidence, Fit
 from fidicl_jax.learners.readout.linear import Linear
@@ -32,6 +32,14 @@ def to_state(blocks: Sequence[Block], *, evidence: Evidence, fit: Fit | None = N
             shape = (*array.shape[:-1], len(blocks), -1) if name in by_block else array.shape
             state[name] = array.reshape(shape)
     return state
+
+
+def leave_one_out(state: State) -> LeaveOneOut | None:
+    """Returns the self-check's data, if `state` is a readout's. It needs no model."""
+    if not {"fit/held_out", "fit/checked", "fit/penalties"} <= state.keys():
+        return None
+    checked = state["fit/checked"]
+    return LeaveOneOut(state["fit/held_out"], checked, len(state["fit/penalties"]) > len(checked))
 
 
 def from_state(
