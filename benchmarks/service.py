@@ -83,13 +83,14 @@ def main() -> None:
                     (len(texts) / (between - began), len(texts) / (time.perf_counter() - between))
                 )
             pairs = list(zip(found, expected, strict=True))
+            error = max(abs(a["confidence"] - b["confidence"]) for a, b in pairs)
             print(
                 "Rows a second: in bulk {:.1f}, served {:.1f}.".format(
                     *map(median, zip(*rates, strict=True))
                 ),
                 f"Ratio {median(served / bulk for bulk, served in rates):.2f}.",
                 f"Labels that differ: {sum(a['label'] != b['label'] for a, b in pairs)};",
-                f"confidence by {max(abs(a['confidence'] - b['confidence']) for a, b in pairs):.0e}.",
+                f"confidence by {error:.0e}.",
             )
             began = time.perf_counter()
             ask(port, bodies[:16], clients=1)

@@ -1,6 +1,8 @@
 """Runs a sentence encoder through the same packing and planning as the T5."""
 
+import copy
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,9 +12,10 @@ from jaxtyping import Float
 from fidicl_jax.data.examples import Ids
 from fidicl_jax.fusion import lanes, steady
 from fidicl_jax.fusion.core import NONE, Rows
-from fidicl_jax.fusion.engine import compiled
+from fidicl_jax.fusion.engine import compiled, compiling_only
 from fidicl_jax.fusion.packing import Packer
 from fidicl_jax.fusion.planner import Planner
+from fidicl_jax.io.progress import track
 from fidicl_jax.model import derived, sharding
 from fidicl_jax.model.bert import Bert
 from fidicl_jax.model.sentence_encoder import SentenceEncoder
@@ -29,7 +32,7 @@ class Embedder:
         self.encoder, mesh = encoder, encoder.mesh
         self.planner = Planner.for_mesh(encoder.model.config, mesh)
         self._lanes = 2 if derived.is_one_cpu(mesh) else 1
-        self._encode = compiled(_encode, (), sharding.platform(mesh))
+        self._encode = partial(compiled(_encode, (), sharding.platform(mesh)))
         self._by_row = sharding.along(mesh, "batch")
 
     def __call__(self, texts: Sequence[Ids]) -> Float[np.ndarray, "texts width"]:
@@ -51,6 +54,7 @@ class Embedder:
     def warmup(self, longest: int) -> None:
         """Compiles all that texts of up to so many tokens need, and keeps to those shapes."""
         self.planner = planner = steady.planner_for(self.planner, longest, longest, {})
-        for length in planner.lengths:
-            for count in planner.row_counts(length):
-                self([np.ones(length, np.int32)] * count)
+        dry, shapes = copy.copy(self), planner.encoder_shapes
+        dry._encode = compiling_only(self._encode)
+        for count, length in track(shapes, len(shapes), "sentence encoder programs"):
+            dry([np.ones(length, np.int32)] * count)

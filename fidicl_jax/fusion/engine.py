@@ -1,5 +1,6 @@
 """Runs the planner's batches through the compiled core functions."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -124,6 +125,18 @@ def compiled(
     return jax.jit(function, static_argnames=static, compiler_options=options)
 
 
+def compiling_only(program: partial) -> partial:
+    """Returns a stand-in that compiles `program` for its arguments, and gives zeros."""
+
+    def stand_in(*arguments: Any) -> Any:
+        outputs = program.func.lower(*arguments, **program.keywords).compile().out_info  # type: ignore[attr-defined]
+        return jax.tree.map(
+            lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), outputs
+        )
+
+    return partial(stand_in)
+
+
 class Engine:
     """A model on a mesh. It holds no support set: a `Memory` is a value that callers pass in."""
 
@@ -154,6 +167,12 @@ class Engine:
         kernel = kernels.chosen(platform, model.dtype, attention)
         self._encode = partial(compiled(core.encode, "kernel", platform), kernel=kernel)
         self._score = partial(compiled(_score, "where", platform), where=self._everywhere)
+
+    def compiling_only(self) -> "Engine":
+        """Returns a copy that compiles what this one would run, but does not run it."""
+        other = copy.copy(self)
+        other._encode, other._score = compiling_only(self._encode), compiling_only(self._score)
+        return other
 
     def map(self, work: Callable[[T], R], windows: Iterable[T]) -> Iterator[R]:
         """While an accelerator works on one window, the caller tokenises the next."""

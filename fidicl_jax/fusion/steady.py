@@ -10,6 +10,9 @@ from fidicl_jax.fusion.core import Memory
 from fidicl_jax.fusion.engine import Encoded, Engine
 from fidicl_jax.fusion.layout import Pass
 from fidicl_jax.fusion.planner import FewShapesPlanner, Planner
+from fidicl_jax.io.progress import track
+
+_LEAST_NODES = 128  # of a full batch; fewer do not repay reading the decoder's weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,10 @@ class SteadyPlanner(FewShapesPlanner):
 
     def row_counts(self, length: int) -> list[int]:
         return [count * self.devices for count in self._counts(self._most_rows(length))]
+
+    @property
+    def encoder_shapes(self) -> list[tuple[int, int]]:
+        return [(count, length) for length in self.lengths for count in self.row_counts(length)]
 
     def query_counts(self, width: int, nodes: int, memory_tokens: int) -> set[int]:
         return {self.devices, self.devices * self._full_queries(width, nodes, memory_tokens)}
@@ -53,8 +60,9 @@ class SteadyPlanner(FewShapesPlanner):
 
 def planner_for(old: Planner, segment: int, widest: int, nodes: Mapping[int, int]) -> SteadyPlanner:
     """Returns a planner with the limits of `old`, for segments and passes up to these lengths."""
+    limits = {field.name: getattr(old, field.name) for field in fields(Planner)}
     return SteadyPlanner(
-        **{field.name: getattr(old, field.name) for field in fields(Planner)},
+        **limits | {"batch_nodes": max(old.batch_nodes, _LEAST_NODES)},
         lengths=_ladder(64, 2, segment),
         widths=_ladder(128, 4, widest),
         nodes=nodes,
@@ -77,13 +85,20 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
     segment = max(len(segment) for pass_ in longest for segment in pass_.segments)
     widest = max(sum(map(len, pass_.segments)) for pass_ in longest)
     engine.planner = planner = planner_for(old, segment, widest, nodes)
-    for length in planner.lengths:
-        for count in planner.row_counts(length):
-            pool = engine.encode([[np.ones(length, np.int32)]] * count).states
-    for width, pass_, (size, memory) in product(planner.widths, by_kind.values(), sizes.items()):
+    dry, pool = engine.compiling_only(), None
+    for count, length in track(
+        planner.encoder_shapes, len(planner.encoder_shapes), "encoder programs"
+    ):
+        pool = dry.encode([[np.ones(length, np.int32)]] * count).states
+    assert pool is not None
+    shapes = [
+        (count, width, pass_, memory)
+        for width, pass_, (size, memory) in product(planner.widths, by_kind.values(), sizes.items())
+        for count in planner.query_counts(width, nodes[pass_.num_probes], size)
+    ]
+    for count, width, pass_, memory in track(shapes, len(shapes), "decoder programs"):
         few = pass_._replace(answers=pass_.answers[-max(1, pass_.num_probes) :], span=(0, 0))
-        for count in planner.query_counts(width, nodes[pass_.num_probes], size):
-            engine.decode([few] * count, Encoded(pool, [np.arange(width)] * count), memory)
+        dry.decode([few] * count, Encoded(pool, [np.arange(width)] * count), memory)
 
 
 def _ladder(size: int, factor: int, most: int) -> list[int]:
