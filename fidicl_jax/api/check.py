@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fidicl_jax.data.tables import ReadOptions, Table, as_text, write_with_columns
+from fidicl_jax.data.tables import ReadOptions, Table, write_with_columns
 from fidicl_jax.errors import InputError
 from fidicl_jax.fusion.methods import AUTO
 from fidicl_jax.io.atomic import check_writable, replacing
@@ -24,6 +24,7 @@ from fidicl_jax.predict.inputs import plain_number
 from fidicl_jax.predict.models import Model, ModelLoader
 from fidicl_jax.predict.records import GROUNDS, check_rows, free_name
 from fidicl_jax.predict.settings import Threshold
+from fidicl_jax.predict.summary import rejected_label
 from fidicl_jax.predict.thresholds import Calibration, check_precision
 from fidicl_jax.report import page
 
@@ -125,7 +126,8 @@ def check_file(
         check_rows(predictor, reader, table)
         items = ((row, reader.item(table, row)) for row in table)
         rows = ((item, reader.is_labelled(table, row, item)) for row, item in items)
-        held_out = HeldOut.of(predictor, rows, as_text(none_label).strip() or None, len(table))
+        none_label = rejected_label(saved.task, none_label, saved.abstain_label)
+        held_out = HeldOut.of(predictor, rows, none_label, len(table))
         found = Check(describe(saved), evaluate(held_out))
         if errors:
             _write_mistakes(errors, table, held_out)

@@ -61,8 +61,9 @@ class SteadyPlanner(FewShapesPlanner):
 def planner_for(old: Planner, segment: int, widest: int, nodes: Mapping[int, int]) -> SteadyPlanner:
     """Returns a planner with the limits of `old`, for segments and passes up to these lengths."""
     limits = {field.name: getattr(old, field.name) for field in fields(Planner)}
+    limits["batch_nodes"] = max(old.batch_nodes, _LEAST_NODES)
     return SteadyPlanner(
-        **limits | {"batch_nodes": max(old.batch_nodes, _LEAST_NODES)},
+        **limits,
         lengths=_ladder(64, 2, segment),
         widths=_ladder(128, 4, widest),
         nodes=nodes,

@@ -198,7 +198,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def remove(self, shots: Iterable[int | str | Mapping[str, Any]]) -> Self:
         """Drops shots, each given by its number, by its text or row, or as `shots_` lists it."""
         with _LEARNING:
-            return self._revise({}, read_shot_keys(shots, self._current().predictor.prompt), [], [])
+            predictor = self._current().predictor
+            prompt = predictor.prompt.for_naming_shots(predictor.task)
+            return self._revise({}, read_shot_keys(shots, prompt), [], [])
 
     @property
     def shots_(self) -> list[dict[str, Any]]:
@@ -207,7 +209,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return task.listed_shots(dict(zip(task.classes, fitted.values, strict=True)))
 
     @runtime.compile_cache()
-    def suggest(self, pool: Inputs, n: int = 16, skip: Iterable[int] = ()) -> list[int]:
+    def suggest(self, pool: Inputs, n: int = 16, skip: Iterable[int] | None = None) -> list[int]:
         """Returns the positions of the `n` rows that are most worth labelling next, best first.
 
         Before any fit, the rows cover the pool. After one, they also favour doubtful rows, and
@@ -222,7 +224,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         predictor = self._current().predictor if hasattr(self, "_fitted") else None
         prompt = predictor.prompt if predictor else self._prompt()
         task = predictor.task if predictor else FewShotTask([], ())
-        rows = Pool.of(read_items(pool, prompt, "row"), task, n, set(skip))
+        rows = Pool.of(read_items(pool, prompt, "row"), task, n, {*(() if skip is None else skip)})
         return rows.choose(self._models_for([*rows.rows.values()]), prompt)
 
     @runtime.compile_cache()
@@ -484,6 +486,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         encoder = NONE if self.encoder is None else self.encoder
         models = self._models().for_task(task, self.model, encoder, self.dtype, settings.fusion)
         predictor = Predictor.fit(models, task, prompt, settings)
+        if hasattr(self, "_fitted"):
+            self._fitted.predictor.warn_of_lost_promise("the classifier was fitted anew")
         return self._adopt(predictor, task.values(choices + columns + values), params)
 
     def _revise(

@@ -34,34 +34,42 @@ def revised(
     old = dict(zip(task.numbers, task.shots, strict=True))
     by_text: dict[Hashable, list[int]] = defaultdict(list)
     for number, shot in old.items():
-        by_text[task.question(shot)].append(number)
+        by_text[task.text_key(shot)].append(number)
     gone = _numbers_of(task, removed, by_text)
     shots = {number: shot for number, shot in old.items() if number not in gone}
     if not shots and not added:
         raise InputError("that would remove every shot")
 
-    last, given = max(old, default=0), dict[int, Item]()
+    last, given = max(old, default=0), defaultdict[Hashable, list[Item]](list)
     for row, shot in added.items():
-        if not (same := [n for n in by_text.get(task.question(shot), ()) if n not in gone]):
+        if set(by_text.get(key := task.text_key(shot), ())) - gone:
+            given[key].append(shot)
+            last -= 1
+        else:
             shots[last + row] = shot
+    changed: dict[int, Item] = {}
+    for key, (first, *others) in given.items():
+        numbers = [number for number in by_text[key] if number not in gone]
+        if {shot.label_keys for shot in (first, *others)} == {old[n].label_keys for n in numbers}:
             continue
-        last -= 1
-        for number in same:
-            if _label_keys(given.setdefault(number, shot)) != _label_keys(shot):
+        for other in others:
+            if other.label_keys != first.label_keys:
                 raise InputError(
-                    f"{given[number].where} and {shot.where} give shot {number} different labels"
+                    f"{first.where} and {other.where} give shot {numbers[0]} different labels"
                 )
-    changed = [n for n, shot in given.items() if _label_keys(shot) != _label_keys(old[n])]
-    for number in changed:
-        shots[number] = old[number]._replace(label=given[number].label, labels=given[number].labels)
-    if skipped := len(given) - len(changed):
+        changed |= {
+            number: first for number in numbers if old[number].label_keys != first.label_keys
+        }
+    for number, shot in changed.items():
+        shots[number] = old[number]._replace(label=shot.label, labels=shot.labels)
+    if skipped := len(given) - len({shot.where for shot in changed.values()}):
         log.info("Skipping %d shots that the classifier has already.", skipped)
-    for number in changed[:_SHOWN]:
+    for number in [*changed][:_SHOWN]:
         was, now = (quote(", ".join(one[number].all_labels)) for one in (old, shots))
         text = quote(old[number].text)
         log.info("Replaced the label of shot %d, %s: it was %s, and is %s.", number, text, was, now)
-    if changed[_SHOWN:]:
-        log.info("Replaced the labels of %d more shots.", len(changed[_SHOWN:]))
+    if len(changed) > _SHOWN:
+        log.info("Replaced the labels of %d more shots.", len(changed) - _SHOWN)
 
     classes = _classes(task, [*shots.values()], named, new_classes)
     built = FewShotTask.build(
@@ -75,7 +83,7 @@ def _numbers_of(
 ) -> set[int]:
     known, found, lacking = set(task.numbers), set[int](), []
     for one in removed:
-        numbers = {one} & known if isinstance(one, int) else by_text.get(task.question(one), ())
+        numbers = {one} & known if isinstance(one, int) else by_text.get(task.text_key(one), ())
         found.update(numbers)
         if not numbers:
             lacking.append(str(one) if isinstance(one, int) else one.text)
@@ -102,7 +110,3 @@ def _classes(
     if dropped := [name for name in task.classes if name not in kept]:
         log.info("No shot has %s any more, so it is no longer a class.", listing(dropped))
     return [*kept, *new]
-
-
-def _label_keys(shot: Item) -> set[str]:
-    return set(map(label_key, shot.all_labels))

@@ -33,7 +33,7 @@ from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.records import OnRow, answer_table, check_rows, classify_table
 from fidicl_jax.predict.rows import LabelledRows, RowReader, read_descriptions
 from fidicl_jax.predict.settings import Settings
-from fidicl_jax.predict.summary import PredictionSummary
+from fidicl_jax.predict.summary import PredictionSummary, rejected_label
 from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)
@@ -253,8 +253,9 @@ def predict_file(
         if shots_file:
             labelled, reader = reader.support(shots_file, shot_options, classes)
         table, others, removed = None, None, list[int | Item]()
-        if removals:
-            removed += reader.items(reader.open(removals, shot_options, labelled=False))
+        if saved and removals:
+            naming = replace(reader, prompt=reader.prompt.for_naming_shots(saved.task))
+            removed += naming.items(naming.open(removals, shot_options, labelled=False))
         elif remove is not None and not isinstance(remove, str | Path):
             removed += map(int, remove)
         if queries:
@@ -317,7 +318,9 @@ def predict_file(
             return PredictionSummary(rows=len(table), estimate=found)
         if table is not None:
             how: dict[str, Any] = {"top": top, "explain": explain or 0, "fast": bool(fast)}
-            how["none_label"] = as_text(none_label)
+            how["none_label"] = rejected_label(
+                predictor.task, none_label, saved and saved.abstain_label
+            )
             summary = classify_table(predictor, reader, table, output, on_row, **how)
         if fast and (journalled := output or save_classifier):
             sidecar(journalled, students.SAMPLE_JOURNAL).unlink(missing_ok=True)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from fidicl_jax.data.tables import as_text
-from fidicl_jax.errors import InputError, quote
 from fidicl_jax.model.record import Record
 from fidicl_jax.predict.held_out import HeldOut
 from fidicl_jax.predict.inputs import Inputs, read_items, read_labelled
+from fidicl_jax.predict.labels import check_abstain_label
 from fidicl_jax.predict.models import ModelLoader
 from fidicl_jax.predict.prediction import Prediction, grounds
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.settings import Settings
+from fidicl_jax.predict.summary import rejected_label
 
 
 class FitState(NamedTuple):
@@ -31,15 +31,7 @@ class FitState(NamedTuple):
     def of(
         cls, predictor: Predictor, values: list[Any], params: dict[str, Any], abstain_label: Any
     ) -> "FitState":
-        is_text = isinstance(abstain_label, str)
-        if abstain_label is not None and not (
-            isinstance(abstain_label, str | int | float)
-            and is_text == isinstance(np.array(values)[0], str)
-        ):
-            raise InputError(
-                f"abstain_label is {quote(abstain_label)}, but must be of the labels' own kind, "
-                "such as 'human' for text or -1 for numbers: scikit-learn's metrics cannot mix them"
-            )
+        check_abstain_label(abstain_label, values)
         # A table of labels must come out with its columns as they went in.
         order = np.arange(len(values)) if predictor.task.multi_label else np.argsort(values)
         return cls(predictor, values, order, params, abstain_label)
@@ -79,12 +71,11 @@ class FitState(NamedTuple):
     def held_out(self, X: Inputs, y: Iterable[Any], none_label: Any) -> HeldOut:
         """Predicts labelled rows. By default, those with `abstain_label` ought to be rejected."""
         predictor = self.predictor
-        if none_label is None and self.abstain_label not in self.values:
-            none_label = self.abstain_label
+        none_label = rejected_label(predictor.task, none_label, self.abstain_label)
         several = predictor.task.multi_label
         rows, _ = read_labelled(X, y, predictor.prompt, self.values, "query", multi_label=several)
         marked = ((item, labels is not None) for item, labels in rows)
-        return HeldOut.of(predictor, marked, as_text(none_label).strip() or None, len(rows))
+        return HeldOut.of(predictor, marked, none_label, len(rows))
 
     def adjusted(
         self, changes: Mapping[str, Any], asked: Settings, loader: ModelLoader

@@ -103,7 +103,10 @@ class HeldOut:
         places = np.arange(len(task.classes))
         masks = {"": self.is_offered}
         if per_class:
-            masks = {c: self.is_offered & (places == n) for n, c in enumerate(task.classes)}
+            none = task.find(self.none_label or "")  # giving that class is giving none
+            masks = {
+                c: self.is_offered & (places == n) for n, c in enumerate(task.classes) if n != none
+            }
         risk = (1 - thresholds.CONFIDENCE) / len(masks)  # so that all the promises hold together
         tests = {
             name: (self.probabilities[mask], self.is_gold[mask], precision, risk)
@@ -116,6 +119,8 @@ class HeldOut:
             if len(failed) == len(found):
                 raise InputError(message)
             warn(f"{message}; until then, such a label is never given")
+        if per_class:
+            found = {name: found.get(name) for name in task.classes}
         least = np.array([np.inf if value is None else value for value in found.values()])
         calibration = thresholds.Calibration(
             precision=precision,

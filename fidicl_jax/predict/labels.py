@@ -80,6 +80,15 @@ def _first_few(parts: Sequence[str], between: str) -> str:
     return between.join(parts[:_SHOWN]) + (", ..." if parts[_SHOWN:] else "")
 
 
+def check_abstain_label(label: Any, classes: Sequence[Any]) -> None:
+    is_text = any(isinstance(value, str) for value in classes)
+    if label is not None and not isinstance(label, str if is_text else int | float):
+        raise InputError(
+            f"abstain_label is {quote(label)}, but must be of the labels' own kind, such as "
+            "'human' for text or -1 for numbers: scikit-learn's metrics cannot mix them"
+        )
+
+
 def name_of(cell: Any, kind: str, where: str) -> str:
     """Returns a cell as text, and refuses a list or an object. `kind` is for the message."""
     if isinstance(cell, list | dict):

@@ -120,7 +120,7 @@ class Predictor:
         if found.settings == self.settings and prompt == self.prompt and task.is_like(self.task):
             found.calibration = self.calibration
         else:
-            self._warn_of_lost_promise("the shots have changed")
+            self.warn_of_lost_promise("the shots have changed")
         return found
 
     def with_decision_rule(
@@ -133,7 +133,7 @@ class Predictor:
         settings.thresholds(self.task, ())
         other = copy.copy(self.dropping_student())
         fitted = other.fitted.with_priors(settings.log_priors(self.task))
-        self._warn_of_lost_promise("the threshold or the priors have changed")
+        self.warn_of_lost_promise("the threshold or the priors have changed")
         if fitted is None:
             return Predictor(other.models, self.task, self.prompt, settings)
         other.settings, other.fitted, other.calibration = settings, fitted, None
@@ -176,7 +176,7 @@ class Predictor:
             taught: this predictor's probabilities for them.
             agreement: the share of rows on which the copy is to agree with this predictor.
         """
-        self._warn_of_lost_promise("a student answers some rows")
+        self.warn_of_lost_promise("a student answers some rows")
         other = self._copy(encoder, self.fitted)
         other.calibration = None
         vectors = other._student_source().vectors(other._examples(items))
@@ -304,7 +304,7 @@ class Predictor:
         shots = partial(self._examples, self.task.shots)
         return Cascade(self.fitted, found, self._student_source(), classes, self._rule, shots)
 
-    def _warn_of_lost_promise(self, why: str) -> None:
+    def warn_of_lost_promise(self, why: str) -> None:
         if self.calibration:
             warn(f"{why}, so the calibrated precision is no longer promised; calibrate again")
 

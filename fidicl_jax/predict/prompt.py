@@ -66,6 +66,10 @@ class Prompt:
             label_columns=[label] if label else self.label_columns,
         )
 
+    def for_naming_shots(self, task: FewShotTask) -> "Prompt":
+        """Returns a copy that needs no vector, if the shots can be told apart by their text."""
+        return self if any(s.is_empty for s in task.shots) else replace(self, embedding_column=None)
+
     @property
     def descriptions(self) -> dict[str, str]:
         """The part of `wording` that the user gave."""

@@ -16,6 +16,7 @@ from fidicl_jax.predict.task import Item, check_shot_count, labelled
 from fidicl_jax.predict.vectors import read_vector
 
 _VECTOR = "embedding vector"  # a role that no template's variable can be named
+GUESSED_LABELS = "guessed_labels"  # marks a sheet from `suggest`, with several labels a row
 
 
 class LabelledRows(NamedTuple):
@@ -107,8 +108,11 @@ class RowReader:
     def is_labelled(self, table: Table, row: Row, item: Item) -> bool:
         if not (self.multi_label and "label" in table.found):
             return bool(item.label.strip())
-        # An empty cell says that no class applies, unless a row of zeros would say that.
-        return not self.flags or bool(split_labels(row.values[table.found["label"]], row.where))
+        # An empty cell says that no class applies, unless [] or a row of zeros would say that.
+        cell = row.values[table.found["label"]]
+        if self.flags:
+            return bool(split_labels(cell, row.where))
+        return GUESSED_LABELS not in table.columns or bool(as_text(cell).strip())
 
     def items(self, table: Table) -> Iterator[Item]:
         return (self.item(table, row) for row in table)

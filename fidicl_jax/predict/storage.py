@@ -18,6 +18,7 @@ from fidicl_jax.io.versioned import check_version
 from fidicl_jax.learners.base import State
 from fidicl_jax.learners.registry import code_identity
 from fidicl_jax.predict import bundle
+from fidicl_jax.predict.labels import check_abstain_label
 from fidicl_jax.predict.models import Models, Pin, Pins
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
@@ -79,6 +80,7 @@ def save_classifier(
     include_model: bool = False,
 ) -> None:
     """Writes the file atomically. `class_values` are the classes as Python gave them."""
+    check_abstain_label(abstain_label, class_values or predictor.task.classes)
     try:
         if include_model:
             bundle.make_folder(path)
@@ -112,7 +114,8 @@ def describe(
     encoders = {"encoder": pins.encoder, "student": pins.student}
     newer: dict[str, Any] = {name: pin._asdict() for name, pin in encoders.items() if pin}
     newer |= {"unlabelled": [item.fields for item in task.unlabelled]} if task.unlabelled else {}
-    newer |= {} if task.weights is None else {"weights": [shot.weight for shot in task.shots]}
+    weights = [shot.weight for shot in task.shots]
+    newer |= {"weights": weights} if set(weights) - {1} else {}
     newer |= {"calibration": asdict(predictor.calibration)} if predictor.calibration else {}
     newer |= {} if abstain_label is None else {"abstain_label": abstain_label}
     is_newer = newer or any(prompt[name] for name in _NEWER_IN_PROMPT)

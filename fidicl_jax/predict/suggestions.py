@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from fidicl_jax.predict.models import Model, ModelLoader
 from fidicl_jax.predict.pool import Pool, check_count, models_for
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt, Tally
-from fidicl_jax.predict.rows import RowReader
+from fidicl_jax.predict.rows import GUESSED_LABELS, RowReader
 from fidicl_jax.predict.settings import Settings
 from fidicl_jax.predict.task import FewShotTask, Item
 
@@ -111,10 +110,11 @@ def suggest_file(
             dict(zip(chosen, _guesses(predictor, items), strict=True)),
             label,
             is_new=skip is None,
+            several=reader.multi_label,
         )
         log.info("Wrote %d rows to %s. Fill in its column %r.", len(chosen), output, label)
-        if task.multi_label:
-            log.info("An empty cell will mean that no class applies, so delete any row you skip.")
+        if reader.multi_label:
+            log.info("Write [] where no class applies. A row with an empty cell is left out.")
         return chosen
 
 
@@ -147,16 +147,22 @@ def _labelled_positions(reader: RowReader, table: Table) -> set[int] | None:
 
 def _check_no_labels_are_lost(output: Path, reader: RowReader, task: FewShotTask) -> None:
     """The last round's sheet may be written over only once the classifier has its labels."""
-    unknown = []
-    if not is_remote(output) and output.exists():
-        with suppress(InputError):  # then it is no such sheet
-            items = reader.items(reader.open(output, ReadOptions(), labelled=True))
-            unknown = [item.where for item in items if item.all_labels and not task.has_shot(item)]
-    if unknown:
+    if is_remote(output) or not (output.exists() and output.stat().st_size):
+        return
+    try:
+        items = [*reader.items(reader.open(output, ReadOptions(), labelled=True))]
+    except InputError as error:
         raise InputError(
-            f"{unknown[0]} has a label that would be lost; add that file to the classifier or the "
-            "support first, or name another output"
-        )
+            f"{output} exists, and may hold labels that would be lost; delete it, or name another "
+            f"output ({error})"
+        ) from None
+    held = {(task.text_key(shot), shot.label_keys) for shot in task.shots}
+    for item in items:
+        if item.all_labels and (task.text_key(item), item.label_keys) not in held:
+            raise InputError(
+                f"{item.where} has a label that would be lost; add that file to the classifier or "
+                "the support first, or name another output"
+            )
 
 
 def _label_column(prompt: Prompt, table: Table) -> str:
@@ -170,15 +176,22 @@ def _guesses(predictor: Predictor | None, items: list[Item]) -> list[str | None]
 
 
 def _write(
-    output: Path, table: Table, guesses: dict[int, str | None], label: str, *, is_new: bool
+    output: Path,
+    table: Table,
+    guesses: dict[int, str | None],
+    label: str,
+    *,
+    is_new: bool,
+    several: bool,
 ) -> None:
     """Writes the chosen rows in their order. An old label column that is in use gets a new name."""
     rows = {position: row for position, row in enumerate(table) if position in guesses}
     if not is_new:
         table = table.without(label)
     columns = {label: pa.string()}
-    if any(guesses.values()):
-        columns = {unique_names([*table.columns, "guess"])[-1]: pa.string()} | columns
+    if several or any(guesses.values()):
+        name = GUESSED_LABELS if several else "guess"
+        columns = {unique_names([*table.columns, name])[-1]: pa.string()} | columns
     with write_with_columns(output, table, columns) as write:
         for position, guess in guesses.items():
             write(rows[position], *[guess, None][-len(columns) :])

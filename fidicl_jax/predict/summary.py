@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import quote, warn
 from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.task import FewShotTask, Item
@@ -73,6 +74,13 @@ class PredictionSummary:
     def accuracy(self) -> float | None:
         """The share of the scored rows that are correct, or None if no row was scored."""
         return self.correct / self.scored if self.scored else None
+
+
+def rejected_label(task: FewShotTask, none_label: Any, abstain_label: Any) -> str | None:
+    """Returns the label of rows that ought to be rejected. By default, it is `abstain_label`."""
+    if none_label is None and task.find(as_text(abstain_label)) is None:
+        none_label = abstain_label
+    return as_text(none_label).strip() or None
 
 
 class AccuracyCounter:

@@ -49,6 +49,10 @@ class Item(NamedTuple):
         return [label for label in (self.label, *self.labels) if label.strip()]
 
     @property
+    def label_keys(self) -> frozenset[str]:
+        return frozenset(map(label_key, self.all_labels))
+
+    @property
     def text(self) -> str:
         """The fields joined into one text, to show to the user."""
         return " | ".join(map(str, self.fields.values()))
@@ -271,6 +275,10 @@ class FewShotTask:
         choices = None if not own or own == self._class_keys else own
         texts = (" ".join(folded(undefused(value)).split()) for value in item.fields.values())
         return tuple(texts), choices, None if item.vector is None else item.vector.tobytes()
+
+    def text_key(self, item: Item) -> Hashable:
+        """Like `question`, but a vector, which may be rounded, counts only without a text."""
+        return self.question(item if item.is_empty else item._replace(vector=None))
 
     @cached_property
     def _class_keys(self) -> frozenset[str]:

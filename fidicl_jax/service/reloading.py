@@ -1,6 +1,8 @@
 """Keeps the newest good version of a saved classifier loaded and warm."""
 
 import logging
+import math
+import time
 from pathlib import Path
 
 from fidicl_jax.errors import InputError, quote
@@ -11,6 +13,8 @@ from fidicl_jax.predict.models import Model, ModelLoader, Pins
 from fidicl_jax.service.metrics import Metrics
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 30
 
 
 class Reloader:
@@ -29,6 +33,7 @@ class Reloader:
         self._path, self._metrics = path, metrics
         self._options = dtype or AUTO, model, encoder or AUTO
         self._loader, self._pins = ModelLoader(), Pins(None)
+        self._retry_at = math.inf
         self._read()
 
     def load(self) -> None:
@@ -43,15 +48,20 @@ class Reloader:
         self._metrics.loads.labels("loaded").inc()
 
     def reload_if_changed(self) -> None:
-        if self._stamp() == self._last_stamp:
+        """A failed load is tried again now and then, since its model may be still arriving."""
+        is_new = self._stamp() != self._last_stamp
+        if not is_new and time.monotonic() < self._retry_at:
             return
         try:
             self.load()
         except Exception as error:  # a damaged file can make a learner raise anything
             self._metrics.loads.labels("failed").inc()
-            why = error if isinstance(error, InputError) else quote(error, 200)
-            log.warning("Still serving the earlier classifier: %s", why)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            if is_new:
+                why = error if isinstance(error, InputError) else quote(error, 200)
+                log.warning("Still serving the earlier classifier: %s", why)
         else:
+            self._retry_at = math.inf
             log.info("Reloaded %s.", self._path)
 
     def _read(self) -> storage.Saved:

@@ -186,3 +186,18 @@ def test_users_text_stays_text_in_the_page_and_the_sheet(here):
     assert not page.select("img, script") and page.select("figure svg")
     assert page.select_one("td.text").text == evil
     assert {row["text"] for row in read("wrong.csv")} == {f"'{evil}"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_class_that_means_none_needs_no_threshold():
+    model = fitted().calibrate(*draw(600, 1, noise=0.2), 0.8, per_class=True, none_label="cherry")
+    assert [value is None for value in model.threshold.values()] == [False, False, True]
+
+
+def test_a_calibrated_file_of_format_3_opens_whole():
+    model = fi.FewShotClassifier.load(
+        Path(__file__).with_name("classifier_v3_calibrated.safetensors")
+    )
+    assert (model.calibration_.rows, model.abstain_label) == (600, "human")
+    assert [shot["weight"] for shot in model.shots_[:2]] == [1, 2] and (*model.threshold,) == NAMES
+    assert model.evaluate(*draw(600, 1)).coverage == pytest.approx(model.calibration_.coverage)

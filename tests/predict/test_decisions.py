@@ -180,3 +180,18 @@ def test_a_folder_with_its_models_needs_nothing_else(tiny_folder, encoder_folder
     np.testing.assert_allclose(found, model.predict_proba(TEXTS), atol=1e-5)
     with pytest.raises(fi.InputError, match="a local folder"):
         model.save("c.safetensors", include_model=True)
+
+
+def test_a_shot_with_a_vector_is_known_by_its_text():
+    model, (first, second) = fitted(), draw(2)[0]
+    rounded = first | {"vector": np.round(first["vector"], 3)}
+    model.partial_fit([rounded], ["berry"]).remove([second["text"]])
+    assert (len(model.shots_), model.shots_[0]["label"]) == (29, "berry")
+
+
+def test_a_classifier_that_would_not_load_is_not_saved():
+    classifier(abstain_label=-1).fit(*draw(30, names=(1, 2, 3))).save("c.safetensors")
+    more = write("more.jsonl", draw(2, 1)[0], ["other"] * 2)
+    with pytest.raises(fi.InputError, match="own kind"):
+        fi.predict_file(classifier="c.safetensors", add=more, save_classifier="c.safetensors")
+    assert len(fi.FewShotClassifier.load("c.safetensors").shots_) == 30

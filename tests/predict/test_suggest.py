@@ -111,6 +111,10 @@ def test_rounds_of_sheets(encoder_folder, capsys):
     fill_in(["", "c", "", "b"])
     run("predict --classifier c.safetensors --add next.csv --save-classifier c.safetensors")
     assert len(fi.FewShotClassifier.load("c.safetensors").shots_) == 5
+    fill_in(["", "a", "", "b"])  # a correction
+    assert "would be lost" in run(f"{suggest} next.csv --classifier c.safetensors", 1)
+    Path("next.csv").write_text(Path("next.csv").read_text() + "1,text,a,too,many\n")
+    assert "may hold labels" in run(f"{suggest} next.csv --classifier c.safetensors", 1)
     assert "saved classifier" in run(
         f"{suggest} x.csv --classifier c.safetensors --support next.csv", 1
     )
@@ -128,3 +132,15 @@ def test_a_pools_own_labels_are_passed_over_or_kept_aside(encoder_folder):
     frame.assign(label="old").to_parquet("pool.parquet")
     fi.suggest_file("pool.parquet", "next.csv", 3, model=encoder_folder)
     assert {(row["label_2"], row["label"]) for row in read("next.csv")} == {("old", "")}
+
+
+@pytest.mark.filterwarnings("ignore:.*have no label")
+def test_with_several_labels_an_empty_cell_of_a_sheet_is_no_shot(encoder_folder):
+    options = {"multi_label": True, "model": encoder_folder}
+    fi.suggest_file(
+        write("pool.jsonl", [{"text": text} for text in TEXTS]), "next.jsonl", 4, **options
+    )
+    write("next.jsonl", read("next.jsonl"), ["a, b", "", "[]", "b"])
+    fi.predict_file(support="next.jsonl", save_classifier="c.safetensors", **options)
+    shots = fi.FewShotClassifier.load("c.safetensors").shots_
+    assert [shot["label"] for shot in shots] == [["a", "b"], [], ["b"]]
