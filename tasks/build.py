@@ -49,6 +49,7 @@ def build(
     revisions: Mapping[str, str] = {},
     refresh: bool = False,
     mark: str | None = None,
+    every_split: bool = False,
 ) -> None:
     """Tokenises what `store` lacks of the tasks and mixtures `names`.
 
@@ -60,11 +61,12 @@ def build(
             commit that the store records for it.
         refresh: ask the Hub again which commit each revision stands for.
         mark: a hash of what all the tasks depend on, which `provenance.is_current` compares.
+        every_split: also build the held-out tasks' train splits.
     """
     providers = [catalog.find(name) for name in names]
     sources = {t.name: catalog.source_of(t) for name in names for t in catalog.tasks_of(name)}
     with (pins := Pins(store.root.absolute(), revisions, refresh)).in_use():
-        survey = _Survey(store, sources, max_rows, pins, mark)
+        survey = _Survey(store, sources, max_rows, pins, mark, every_split)
         absent = survey.absent
         _check_absent(absent, len(sources), skip_absent)
         _announce(store, survey.costs())
@@ -96,7 +98,9 @@ class _Survey:
         max_rows: int | None,
         pins: Pins,
         mark: str | None,
+        every_split: bool,
     ) -> None:
+        self._every_split = every_split
         self._store, self._sources, self._max_rows, self._pins = store, sources, max_rows, pins
         self.absent: dict[str, Absent] = {}
         self.keys: dict[str, dict[str, str]] = {}  # by task and split
@@ -105,7 +109,7 @@ class _Survey:
         read, inherited = set(), 0
         for name, source in sources.items():
             source.sizes.clear()  # they may be another mirror's
-            sets = [data for split in source.stored_splits() for data in source.on_hub(split)]
+            sets = [data for split in self._splits(source) for data in source.on_hub(split)]
             read |= {data.repo for data in sets}
             # Files are stamped before they are read, so that a change during the build shows.
             files = source.own_files()
@@ -164,9 +168,12 @@ class _Survey:
             if name not in sent:
                 yield build_task(store, name, sources[name], keys)
 
+    def _splits(self, source: TextSource) -> Sequence[str]:
+        return source.splits if self._every_split else source.stored_splits()
+
     def _add(self, name: str, source: TextSource) -> None:
         keys = {}
-        for split in source.stored_splits():
+        for split in self._splits(source):
             caps = source.caps.get(split), _cap(split, self._max_rows)
             keys[split] = key_of(RENDERING, name, split, source.version(split), *caps)
         self.keys[name] = keys
@@ -181,7 +188,7 @@ class _Survey:
         ours = not recorded.inherited if recorded else self._store.path("sources", name).exists()
         if ours or task is None or not source.built_in or RENDERING != 1:
             return False
-        if list(task.splits) != list(source.stored_splits()):
+        if list(task.splits) != list(self._splits(source)):
             return False
         for split, receipt in task.splits.items():
             if not self._store.is_whole(receipt, rehash=True):

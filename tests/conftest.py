@@ -55,3 +55,10 @@ def checkpoint(tiny_folder):
     from fidicl_jax.model.checkpoint import load_checkpoint
 
     return load_checkpoint(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_causal(tmp_path_factory.mktemp("gpt2"))

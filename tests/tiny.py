@@ -6,8 +6,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import AutoConfig, AutoModel, AutoTokenizer, T5Config, T5ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -43,6 +51,23 @@ def save_model(folder, version="1.1", seed=0, layers=2):
     model.save_pretrained(folder)
     spiece = hf_hub_download("google/flan-t5-small", "spiece.model")
     shutil.copyfile(spiece, Path(folder, "spiece.model"))
+    return Path(folder)
+
+
+def save_causal(folder, kind="gpt2", context=128, **more):
+    """A tiny random decoder-only model. Llama has grouped queries and an untied head."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2 if kind == "gpt2" else SMOLLM)
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2}
+    sizes |= {"max_position_embeddings": context, "bos_token_id": tokenizer.bos_token_id}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 48} if kind == "llama" else {}
+    config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), **sizes, **more)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        for name, param in model.named_parameters():
+            param.normal_(1.0 * (param.ndim == 1 and name.endswith("weight")), 0.3)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return Path(folder)
 
 

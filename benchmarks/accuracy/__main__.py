@@ -53,7 +53,7 @@ def cells(method: str) -> Iterator[Cell]:
     elif method.endswith("-small"):  # FiD must decode every query again for each set of shots
         grid = [*product(NAMES[:2], [8], range(3)), *product(NAMES[:2], (1, 4, 16), [0])]
         grid.append(("swapped", 8, 0))
-    elif method in ("auto-unlabelled", "encoder", "minilm"):
+    elif method in ("auto-unlabelled", "encoder", "minilm", "gpt2", "smollm"):
         grid = usual
     if method not in ("auto-short", "multilingual"):
         chosen = THREE if method in TRAINED[:2] else sets.SIX
@@ -79,6 +79,8 @@ def make(method: str, args: argparse.Namespace, *, timed: bool = False) -> Any:
         "auto-t5": {"threshold": THRESHOLD, "encoder": "none"},
         "auto-short": {"max_tokens": 128, "keep_tail": True},
         "encoder": {"threshold": THRESHOLD, "model": peers.FROZEN["minilm"]},
+        "gpt2": {"model": "openai-community/gpt2"},
+        "smollm": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "zero-shot-small": {"model": SMALL, "fusion": "zero-shot"},
         "matched-small": {"model": args.matched},
         "fid-small": {"model": args.plain, "template": UNLISTED},

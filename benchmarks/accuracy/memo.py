@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from fidicl_jax.data.examples import Ids
+from fidicl_jax.fusion.causal_engine import CausalEngine
 from fidicl_jax.fusion.core import Memory
 from fidicl_jax.fusion.engine import Encoded, Engine, Outcome
 from fidicl_jax.fusion.layout import Pass
@@ -42,9 +43,21 @@ class _Remembering(Engine):
         return [self.known[key] for key in keys]
 
 
+class _RememberingCausal(CausalEngine):
+    def decode(self, passes: Sequence[Pass], encoded: Encoded, memory: Any) -> list[Outcome]:
+        if memory is not None:
+            return super().decode(passes, encoded, memory)
+        known, keys = _Remembering.known, [(p.segments[0].tobytes(), *p[1:]) for p in passes]
+        if new := {key: one for key, one in zip(keys, passes, strict=True) if key not in known}:
+            known.update(zip(new, super().decode([*new.values()], encoded, None), strict=True))
+        return [known[key] for key in keys]
+
+
 @contextmanager
 def remembering() -> Iterator[None]:
     """For one model's classifiers. Nothing within is worth timing."""
-    with mock.patch("fidicl_jax.learners.registry.Engine", _Remembering):
+    with mock.patch.multiple(
+        "fidicl_jax.learners.registry", Engine=_Remembering, CausalEngine=_RememberingCausal
+    ):
         yield
     _Remembering.known.clear()

@@ -15,6 +15,8 @@ METHODS = {
     "auto-unlabelled": "The default, with unlabelled rows",
     "auto-t5": "The readout, T5 alone",
     "encoder": "The readout, MiniLM alone",
+    "gpt2": "The readout, GPT-2 alone",
+    "smollm": "The readout, SmolLM2-135M alone",
     "mpnet": "Frozen mpnet",
     "minilm": "Frozen MiniLM",
     "multilingual": "Frozen multilingual MiniLM",
@@ -26,7 +28,7 @@ METHODS = {
     "setfit": "SetFit on mpnet",
 }
 GRADIENT_FREE = list(METHODS)[:-3]
-TIMED = ("zero-shot", "fid", "auto", "auto-t5", "encoder", "mpnet", "minilm")
+TIMED = ("zero-shot", "fid", "auto", "auto-t5", "encoder", "gpt2", "smollm", "mpnet", "minilm")
 
 
 def mean(rows: Rows, key: str, datasets: Iterable[str], **where: Any) -> float | None:

@@ -4,6 +4,8 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,21 @@ from jax.sharding import Mesh
 
 from fidicl_jax.bench import display
 from fidicl_jax.bench.rounds import Figures
-from fidicl_jax.bench.suite import FORMAT_VERSION, PARTS, TRAINING, Suite
+from fidicl_jax.bench.suite import FORMAT_VERSION, LATENCY, PARTS, SPEED, TRAINING, Suite
 from fidicl_jax.bench.workload import Workload
 from fidicl_jax.config.experiment import Experiment, load_config
 from fidicl_jax.errors import InputError
+from fidicl_jax.fusion.causal_engine import CausalEngine
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.methods import FINETUNE
 from fidicl_jax.io import lock
 from fidicl_jax.io.atomic import check_writable, replacing
 from fidicl_jax.io.versioned import write_versioned
 from fidicl_jax.model import derived, hardware, runtime
+from fidicl_jax.model.causal_config import read_causal_config
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.model.files import locate
+from fidicl_jax.model.files import is_causal, locate
 from fidicl_jax.model.hf_config import read_config
 from fidicl_jax.model.loading import DEFAULT_MODEL, open_model
 from fidicl_jax.model.t5 import T5
@@ -73,6 +77,9 @@ def benchmark(
     float_type = runtime.resolve_dtype(dtype)
     if dtype == runtime.INT8:
         trials.setdefault("parts", [part for part in PARTS if part not in (FINETUNE, TRAINING)])
+    causal = not shape and is_causal(locate(name))
+    if causal and {*trials.setdefault("parts", [SPEED, LATENCY])} - {SPEED, LATENCY}:
+        raise InputError(f"{name} is a decoder-only model, which has the parts speed and latency")
     data.find_methods(trials.get("fusion", ()))
     suite = Suite(**trials)
     runtime.check_dtype(dtype, training=FINETUNE in suite.parts or TRAINING in suite.parts)
@@ -81,8 +88,11 @@ def benchmark(
             check_writable(output / RECORD)
         devices.announce()
         sizes = load_config(f"models/{shape}.gin").model.shape if shape else None
-        sizes = sizes or read_config(locate(name))[0]
-        run, workload = _training_run(config, sizes), Workload.random()
+        sizes = sizes or (
+            read_causal_config(locate(name)) if causal else read_config(locate(name))[0]
+        )
+        run, workload = None if causal else _training_run(config, sizes), Workload.random()
+        workload = replace(workload, tokenizer=load_tokenizer(name)) if causal else workload
         if task:
             tokenizer = load_tokenizer(name)
             store = data.open_store(tokenizer, [task], build=data.can_build(), skip_absent=False)
@@ -102,10 +112,11 @@ def benchmark(
                     t5 = _random(sizes, dtype, devices.for_inference())
                 else:
                     t5 = open_model(name, dtype, devices).model
-                suite.prediction(Engine(t5, attention=devices.attention), workload, record)
+                kind: Any = CausalEngine if causal else partial(Engine, attention=devices.attention)
+                suite.prediction(kind(t5), workload, record)
                 del t5  # to make room for the training state
                 gc.collect()
-            if TRAINING in suite.parts:
+            if run and TRAINING in suite.parts:
                 sizes = run.model.shape or Origin.of(run).shape
                 record[TRAINING] = suite.training(run, sizes, workload, devices, float_type)
         finally:  # so that a training step too large for the device does not lose the rest

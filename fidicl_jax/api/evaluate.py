@@ -13,13 +13,14 @@ from typing import Any
 from fidicl_jax.config.experiment import Experiment, File, as_config
 from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.evaluate import evaluate_learners
-from fidicl_jax.fusion.methods import AUTO, ZERO_SHOT
+from fidicl_jax.evaluation.protocol import TRAIN
+from fidicl_jax.fusion.methods import AUTO, METHODS, ZERO_SHOT
 from fidicl_jax.io import hosts, lock, modules
 from fidicl_jax.io.paths import as_path, is_remote
 from fidicl_jax.io.progress import shown
 from fidicl_jax.learners import registry
 from fidicl_jax.model import runtime
-from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer
+from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer, load_width
 from fidicl_jax.model.loading import open_model
 from fidicl_jax.model.record import Record
 from fidicl_jax.results.folder import ResultFolder
@@ -39,6 +40,8 @@ def evaluate(
     shots: int | Sequence[int] | None = None,
     perturbations: str | Sequence[str] | None = None,
     limit: int | None = None,
+    pool: str | None = None,
+    windows: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
     store: File | None = None,
@@ -66,8 +69,12 @@ def evaluate(
         shots: the numbers of shots. The default is 16.
         perturbations: changes to the shots, such as "random_label". The default is "none".
         limit: scores a seeded sample of this many queries of each task, and not all of them.
+        pool: "train" draws any number of shots by seed from a held-out task's train split. The
+            default, "published", takes the paper's sets.
+        windows: for "fid" on a decoder-only model, how many groups of shots are cached apart.
         dtype: "auto", "float32", "bfloat16" or "int8".
-        layout: "paper" or "t5". The default is the one that the model records.
+        layout: "paper" or "t5"; for a decoder-only model, "space" or "newline". The default is the
+            one that the model records.
         store: the token store's folder or URL. The default is in the user's cache.
         data_dir: a local mirror of the data sets. The default is `$FIDICL_DATA_DIR`, or the Hub.
         output: the result folder, or its URL. Without one, the results lie in a temporary folder,
@@ -94,6 +101,8 @@ def evaluate(
         "Protocol.shots": _as_list(shots),
         "Protocol.perturbations": _as_list(perturbations),
         "Protocol.limit": limit,
+        "Protocol.pool": pool,
+        "Evaluation.windows": windows,
         "Data.store": _as_name(store),
         "Data.data_dir": data_dir,
     }
@@ -148,9 +157,14 @@ def _as_list(value: Any) -> Any:
 def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> list[list[Any]]:
     """Opens the store, the model and the learners, and returns the rows of the result table."""
     settings, protocol, data = config.evaluation, config.protocol, config.data
+    tokenizer = loaded.tokenizer if loaded else load_tokenizer(settings.model)
+    with modules.lock:
+        data.find_methods(settings.fusions)
+        for method in (METHODS[name] for name in settings.fusions if name in METHODS):
+            method.check(loaded.model.config.d_model if loaded else load_width(settings.model))
     # The store comes first, so that a mistyped task is refused before the weights download.
-    store = data.open_store(
-        loaded.tokenizer if loaded else load_tokenizer(settings.model),
+    store = replace(data, pools=protocol.pool == TRAIN).open_store(
+        tokenizer,
         protocol.task_names,
         build=settings.build and data.can_build(),
         skip_absent=protocol.skip_absent,

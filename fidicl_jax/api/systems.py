@@ -10,8 +10,8 @@ from fidicl_jax.crosstask.heads.recipe import Heads
 from fidicl_jax.crosstask.system import Prepared, make_sampler
 from fidicl_jax.data.store import Store
 from fidicl_jax.evaluation.validation import StoreValidator
+from fidicl_jax.training.hooked import recipe_for
 from fidicl_jax.training.origin import Origin
-from fidicl_jax.training.recipe import Recipe
 
 
 def prepare(config: Experiment, store: Store, origin: Origin) -> Prepared:
@@ -27,4 +27,4 @@ def prepare(config: Experiment, store: Store, origin: Origin) -> Prepared:
         return upstream
     sampler = make_sampler(run, store)
     validator = StoreValidator(store, run) if run.validation.tasks else None
-    return Prepared(run, sampler, validator, Recipe())
+    return Prepared(run, sampler, validator, recipe_for(run))

@@ -10,7 +10,8 @@ from fidicl_jax.config.experiment import Experiment
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown, warn
-from fidicl_jax.fusion.layout import Arrangement, Layout
+from fidicl_jax.fusion.causal_layout import layout_for
+from fidicl_jax.fusion.layout import Arrangement
 from fidicl_jax.fusion.methods import get_method
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
@@ -63,7 +64,7 @@ def show_task(
         if split not in source.splits:
             raise unknown(f"split of {task.name}", split, source.splits)
         layout_name = config.evaluation.layout or Record.from_files(locate(model)).layout
-        layout = Layout.named(layout_name, tokenizer)
+        layout = layout_for(layout_name, tokenizer)
         rendered = ((row, text) for row, texts in source.texts(split) for text in texts)
         with hub.Pins(revisions=config.data.revisions).in_use():
             first = list(islice(rendered, rows))

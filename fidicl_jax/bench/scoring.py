@@ -11,11 +11,14 @@ from fidicl_jax.bench.cost import scoring_flops
 from fidicl_jax.bench.rounds import Figures, Trial
 from fidicl_jax.bench.workload import SHOTS, Workload
 from fidicl_jax.data.examples import Example
+from fidicl_jax.fusion.causal_engine import CausalEngine
+from fidicl_jax.fusion.causal_layout import layout_for
 from fidicl_jax.fusion.engine import Engine
-from fidicl_jax.fusion.layout import Arrangement, Layout
+from fidicl_jax.fusion.layout import Arrangement
 from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, READOUT, ZERO_SHOT
 from fidicl_jax.fusion.scorer import FusionScorer
 from fidicl_jax.learners.base import Scorer
+from fidicl_jax.learners.causal import causal_method
 from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.registry import make_learner
 from fidicl_jax.learners.tuning import FineTune
@@ -33,16 +36,31 @@ class ScoringTrials:
     workload: Workload
     queries: int  # of zero-shot. A method that needs over twice its FLOPs gets fewer.
 
+    @property
+    def is_causal(self) -> bool:
+        return isinstance(self.engine, CausalEngine)
+
+    @property
+    def _layout(self) -> str:
+        return "space" if self.is_causal else "paper"
+
     def speed(self, fusion: str, shots: int, **labels: Any) -> Trial:
         """Returns a trial of learning from so many shots, and then scoring the queries."""
-        config, layout = self.engine.model.config, Layout.named("paper", self.workload.tokenizer)
-        arranged = Arrangement(METHODS.get(fusion, ZERO_SHOT), layout, self.workload.shots(shots))
+        config, layout = self.engine.model.config, layout_for(self._layout, self.workload.tokenizer)
+        method = METHODS.get(fusion, ZERO_SHOT)
+        method = causal_method(method.name, None) if self.is_causal else method
+        arranged = Arrangement(method, layout, self.workload.shots(shots))
         self.engine.planner.check(arranged, self.engine.model.dtype.itemsize)
         queries = self.workload.sample(self.queries)
         zero_shot_flops = scoring_flops(config, Arrangement(ZERO_SHOT, layout, []), queries)
-        if (ratio := scoring_flops(config, arranged, queries) / zero_shot_flops) > 2:
+        ratio = scoring_flops(config, arranged, queries) / zero_shot_flops
+        if method.select or method.memory or self.is_causal:
+            ratio = len(arranged.cached)
+        if ratio > 2:
             queries = self.workload.sample(max(_FEWEST_QUERIES, round(self.queries / ratio)))
         flops = scoring_flops(config, arranged, queries)
+        # The readout's work depends on what it learnt, and the count knows a T5 with no hooks.
+        is_counted = not (fusion == AUTO or self.is_causal or method.select or method.memory)
 
         def run() -> dict[str, float]:
             began = time.perf_counter()
@@ -55,8 +73,7 @@ class ScoringTrials:
                 "queries_per_second": len(queries) / seconds,
                 "padding": 1 - encoded["tokens"] / encoded["places"],
             }
-            # The readout's work depends on what it learnt.
-            return figures if fusion == AUTO else figures | {"flops_per_second": flops / seconds}
+            return figures | {"flops_per_second": flops / seconds} if is_counted else figures
 
         return Trial({"fusion": fusion, "shots": shots, "queries": len(queries), **labels}, run)
 
@@ -87,10 +104,12 @@ class ScoringTrials:
 
     def _learn(self, fusion: str, shots: int) -> Scorer:
         model, name = self.engine.model, READOUT if fusion == AUTO else fusion
-        checkpoint = Checkpoint("bench", model, self.workload.tokenizer, Record(layout="paper"), "")
+        checkpoint = Checkpoint(
+            "bench", model, self.workload.tokenizer, Record(layout=self._layout), ""
+        )
         scorer = make_learner(name, checkpoint, engine=self.engine)(self.workload.shots(shots))
         if isinstance(scorer, FusionScorer):  # whose shots are encoded in the background
-            jax.block_until_ready([memory.pairs for memory in scorer.memories if memory])
+            jax.block_until_ready(jax.tree.leaves(scorer.memories))
         return scorer
 
 

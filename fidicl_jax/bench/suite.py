@@ -17,6 +17,7 @@ from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.fusion.methods import AUTO, FINETUNE, METHODS, ZERO_SHOT
 from fidicl_jax.fusion.planner import MAX_SHOTS
+from fidicl_jax.learners.causal import METHOD_NAMES
 from fidicl_jax.model import kernels, runtime
 from fidicl_jax.model.config import T5Config
 from fidicl_jax.model.hardware import Hardware
@@ -97,7 +98,8 @@ class Suite:
         """Zero-shot comes first. Only FiD goes past the paper's shots, unless others are named."""
         wanted = []
         if SPEED in self.parts:
-            names = [name for name in self.fusion or (*METHODS, AUTO) if name != ZERO_SHOT.name]
+            every = METHOD_NAMES if scoring.is_causal else METHODS
+            names = [name for name in self.fusion or (*every, AUTO) if name != ZERO_SHOT.name]
             pairs = product(names, self.shots)
             wanted = [(name, n) for name, n in pairs if n <= SHOTS or self.fusion or name == FID]
         if FINETUNE in self.parts:

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--templates", type=options.names, help="promptsource's names (default: all)")
     add("--seeds", type=options.numbers, help="default: 0,1,32,42,1024")
     add("--shots", type=options.numbers, help="default: 16")
+    add("--pool", help="published (default), or train: any number of shots from the train split")
     changes = "none (default), random_label, wrong_label, no_label, no_input, other_task"
     add("--perturbations", type=options.names, help=changes)
     add(

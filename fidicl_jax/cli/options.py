@@ -75,7 +75,8 @@ def arguments(args: argparse.Namespace, *own: str) -> dict[str, Any]:
 
 def add_scoring(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--layout", help="paper or t5")
+    add("--layout", help="paper or t5; for a decoder-only model, space or newline")
+    add("--windows", type=positive, metavar="N", help="groups of shots, for fid on such a model")
     add("--ensemble-rule", metavar="RULE", help="mean-log-prob or sum-prob")
     add("--length-normalize", action=argparse.BooleanOptionalAction, help="score by token means")
 

@@ -23,6 +23,8 @@ from fidicl_jax.io.identity import key_of
 from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.model.tokenizer import Tokenizer
 
+# A store of its own, since a further split would change the hash of the tasks' data.
+_POOLS = "pools"
 _EXTRA = ("datasets", "seqio", "tasksource", "tensorflow")
 
 
@@ -53,6 +55,8 @@ class Data(Checked):
         max_rows: the most rows to keep of each train split.
         workers: how many processes may build the store.
         revisions: a commit, tag or branch for each Hub data set that is named.
+        pools: whether held-out tasks' train splits are built too, in the store's folder `pools`.
+            An evaluation sets it by `Protocol.pool`.
     """
 
     data_dir: str | None = None
@@ -62,6 +66,7 @@ class Data(Checked):
     max_rows: Count | None = None
     workers: Count | None = None
     revisions: Mapping[str, str] = field(default_factory=dict)
+    pools: bool = False
 
     @contextmanager
     def registries(self) -> Iterator[None]:
@@ -121,8 +126,9 @@ class Data(Checked):
                 "build the store with it first: fidicl tasks build --revision"
             )
         if self.store and remote:
-            store = Store(cache_dir() / "copies" / key_of(self.store), tokenizer)
-            transfer.fetch(self.store, store, names)
+            url = f"{self.store.rstrip('/')}/{_POOLS}" if self.pools else self.store
+            store = Store(cache_dir() / "copies" / key_of(url), tokenizer)
+            transfer.fetch(url, store, names)
             return store
         store = self._local_store(tokenizer)
         if not build:
@@ -159,6 +165,7 @@ class Data(Checked):
                 revisions=self.revisions,
                 refresh=refresh,
                 mark=self._mark(),
+                every_split=self.pools,
             )
         return store
 
@@ -170,7 +177,8 @@ class Data(Checked):
     def _local_store(self, tokenizer: Tokenizer) -> Store:
         # A store has one version of a task, so each source of data has its own by default.
         name = key_of(os.path.realpath(self.mirror))[:12] if self.mirror else "hub"
-        return Store(Path(self.store or cache_dir() / "stores" / name), tokenizer)
+        root = Path(self.store or cache_dir() / "stores" / name)
+        return Store(root / _POOLS if self.pools else root, tokenizer)
 
     def _mark(self) -> str:
         """Returns a hash of the settings, code and mirror behind the tasks. It runs the modules."""

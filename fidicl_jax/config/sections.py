@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fidicl_jax.io.checked import Checked
+from fidicl_jax.io.checked import Checked, Count
 from fidicl_jax.model.loading import DEFAULT_MODEL
 
 
@@ -18,6 +18,7 @@ class Evaluation(Checked):
     layout: str | None = None
     ensemble_rule: str | None = None
     length_normalize: bool | None = None
+    windows: Count | None = None
     output: str | None = None
     build: bool = True
 
@@ -29,7 +30,7 @@ class Evaluation(Checked):
     @property
     def rules(self) -> dict[str, Any]:
         """The scoring settings that replace the checkpoint's own."""
-        names = ("layout", "ensemble_rule", "length_normalize")
+        names = ("layout", "ensemble_rule", "length_normalize", "windows")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 

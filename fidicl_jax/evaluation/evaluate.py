@@ -1,5 +1,6 @@
 """Scores learners into a result folder, resuming whatever is there."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -8,7 +9,7 @@ from typing import Any
 
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
-from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.evaluation.protocol import PUBLISHED, Protocol
 from fidicl_jax.evaluation.runner import CellPlan, Runner
 from fidicl_jax.fusion.methods import READOUT
 from fidicl_jax.io import hosts, lock, progress
@@ -27,6 +28,7 @@ from fidicl_jax.results.folder import (
 
 _LIBRARIES = ("fidicl-jax", "jax", "jaxlib", "flax", "numpy", "sentencepiece", "seqio", "datasets")
 _CUT = "results had a query or a shot cut to the length limit; their score files count them."
+_DROPPED = "results had shots dropped to fit the model's context; their score files count them."
 
 
 def evaluate_learners(
@@ -82,6 +84,7 @@ def _describe(
         "limit": protocol.limit,
         "keep_overlap": protocol.keep_overlap,
     }
+    identity |= {} if protocol.pool == PUBLISHED else {"pool": protocol.pool}
     for learner in learners.values():
         identity |= learner.identity(checkpoint)
     installed = {dist.name.lower(): dist.version for dist in metadata.distributions() if dist.name}
@@ -109,7 +112,7 @@ class ResultWriter:
     def __init__(self, folder: ResultFolder, record: EvaluationRecord) -> None:
         self.folder, self.record = folder, record
         self._rows: dict[Cell, tuple[Any, ...]] = {}
-        self._num_cut = 0  # results with a query or a shot that was cut
+        self._losses: Counter[str] = Counter()  # results, by the note that applies to them
 
     def resume(self) -> list[Cell]:
         """Takes over what the folder holds, if it is the same run, and returns the scored cells."""
@@ -133,7 +136,9 @@ class ResultWriter:
 
     def sync(self) -> None:
         """Writes run.json and results.csv for the results so far."""
-        notes = [note for note in self.record.notes if not note.endswith(_CUT)] + self.cut_notes
+        notes = [
+            note for note in self.record.notes if not note.endswith((_CUT, _DROPPED))
+        ] + self.cut_notes
         pending = [cell for cell in dict.fromkeys(self.record.pending) if cell not in self._rows]
         record = replace(self.record, notes=notes, pending=pending, finished=not pending)
         self.folder.write_record(record)
@@ -144,11 +149,11 @@ class ResultWriter:
 
     @property
     def cut_notes(self) -> list[str]:
-        return [f"{self._num_cut:,} of {len(self._rows):,} {_CUT}"] if self._num_cut else []
+        return [f"{n:,} of {len(self._rows):,} {note}" for note, n in self._losses.items() if n]
 
     def _count(self, result: Result) -> None:
         self._rows[result.cell] = result.table_row(self.record.model)
-        self._num_cut += result.cut > 0
+        self._losses.update({_CUT: result.cut > 0, _DROPPED: result.dropped > 0})
 
 
 def _merged(
@@ -163,7 +168,8 @@ def _merged(
         identity.pop(key, None)
         if key in new.identity:
             identity[key] = new.identity[key]
-    check_same_run(path, identity, new.identity)
+    usual = {"pool": PUBLISHED}
+    check_same_run(path, usual | identity, usual | new.identity)
     check_same_run(path, old.data_hashes, new.data_hashes, part="the data")
     templates = {
         task: list(dict.fromkeys(old.templates.get(task, []) + new.templates.get(task, [])))

@@ -20,6 +20,8 @@ from fidicl_jax.fusion.planner import MAX_SHOTS
 from fidicl_jax.io.checked import Checked, within
 from fidicl_jax.results.folder import OTHER_TASK, Cell
 
+PUBLISHED, TRAIN = "published", "train"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol(Checked):
@@ -33,12 +35,15 @@ class Protocol(Checked):
     limit: Annotated[int, within(1, 2**32)] | None = None
     keep_overlap: bool = False
     skip_absent: bool = False
+    pool: str = PUBLISHED  # where a held-out task's shots come from
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("tasks", "shots", "seeds", "perturbations"):
             if not getattr(self, name):
                 raise InputError(f"the list of {name} is empty")
+        if self.pool not in (PUBLISHED, TRAIN):
+            raise unknown("pool", self.pool, (PUBLISHED, TRAIN))
         for name in self.perturbations:
             if name not in (*PERTURBATIONS, OTHER_TASK):
                 raise unknown("perturbation", str(name), [*PERTURBATIONS, OTHER_TASK])
@@ -55,7 +60,8 @@ class Protocol(Checked):
         if fusion == ZERO_SHOT.name:
             yield Cell(task.dataset, task.template, fusion, 0, 0, "none")
         elif task.support_sets != {}:
-            single_set = any(ANY_SEED in sets for sets in (task.support_sets or {}).values())
+            sets = {} if _draws_from_train(task) else task.support_sets or {}
+            single_set = any(ANY_SEED in by_seed for by_seed in sets.values())
             settings = product(self.shots, [0] if single_set else self.seeds, self.perturbations)
             for setting in dict.fromkeys(settings):
                 yield Cell(task.dataset, task.template, fusion, *setting)
@@ -84,7 +90,7 @@ class TaskData:
         A smaller set is the start of a larger one.
         """
         sets = self.task.support_sets
-        if sets is None:
+        if sets is None or _draws_from_train(self.task):
             if "train" not in self.task.splits:
                 return None
             file = self.store.open(self.task, "train")
@@ -104,6 +110,11 @@ class TaskData:
     @cached_property
     def _by_row(self) -> dict[int | None, Example]:
         return {shot.row: shot for shot in self.store.open(self.task, "support")}
+
+
+def _draws_from_train(task: StoredTask) -> bool:
+    """A task with published shots has its train split only in the store of `Protocol.pool`."""
+    return bool(task.support_sets) and TRAIN in task.splits
 
 
 def _sample_rank(row: int) -> bytes:

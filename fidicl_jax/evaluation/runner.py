@@ -9,7 +9,7 @@ from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.data.perturbations import perturb
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.protocol import Protocol, TaskData
+from fidicl_jax.evaluation.protocol import TRAIN, Protocol, TaskData
 from fidicl_jax.learners.base import Learner, Scorer
 from fidicl_jax.results.folder import OTHER_TASK, Cell, Result
 
@@ -32,6 +32,12 @@ class CellPlan:
             raise unknown("template", min(unknown_templates), templates)
         self.tasks = [t for t in self.all_tasks if t.template in (protocol.templates or templates)]
         self._skipped: dict[str, dict[str, None]] = {}
+        if protocol.pool == TRAIN:
+            for task in [
+                task for task in self.tasks if task.support_sets and TRAIN not in task.splits
+            ]:
+                self._skip("tasks with no train split to draw from", task.dataset)
+                self.tasks.remove(task)
         self.cells: list[tuple[StoredTask, Cell]] = []
         for task in self.tasks:
             self._add(TaskData(store, task), fusions)
@@ -130,6 +136,7 @@ class Runner:
                         [query.gold or 0 for query, _ in kept],
                         [row.tolist() for _, row in kept],
                         learner.count_cuts(shots, queries),
+                        learner.count_dropped(shots, queries),
                     ),
                 )
 

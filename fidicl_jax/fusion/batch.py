@@ -35,6 +35,7 @@ class LaidOut:
     query_of_answer: Sequence[int]
     spans: Sequence[tuple[int, int]] = ()  # of the text in each segment, if a shot bias needs them
     classes: Sequence[int] = ()  # equal for shots with equal targets
+    target_starts: Sequence[int] = ()  # within each shot, if a memory module needs them
     weight: float = 1.0  # of each answer token in the loss
     first_number: int = 0  # within the update, the base of its dropout numbers and group ids
 
@@ -145,11 +146,12 @@ def lay_out(
                 answers.append(layout.answer_tokens(answer, method))
                 readers.append(number)
         spans = []
-        if method.shot_bias:
+        if method.weighs_shots or method.needs_whole_episodes:
             own = (arrangement.passes(query, ())[0].span for query in episode.queries)
             spans = [*arrangement.shot_spans, *own]
         classes = arrangement.shot_classes
-        laid.append(LaidOut(groups, answers, readers, spans, classes, first_number=first))
+        starts = arrangement.target_starts if method.needs_whole_episodes else ()
+        laid.append(LaidOut(groups, answers, readers, spans, classes, starts, first_number=first))
         first += laid[-1].tokens + laid[-1].nodes
     size = loss_group or len(laid)
     counts = [

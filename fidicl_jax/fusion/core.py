@@ -179,13 +179,17 @@ def decode(
     real: Bool[AnyArray, "queries tokens"],
     nodes: Nodes,
     shot_bias: Float[Array, "queries shots"] | None = None,
+    dropout: Dropout = NO_DROPOUT,
 ) -> Float[Array, "queries nodes embed"]:
     """Decodes each query's trie against its own `states` and the `memory` that all share.
 
-    `shot_bias` is added to the cross-attention logits of each shot's tokens.
+    `shot_bias` is added to the cross-attention logits of each shot's tokens. `dropout` has a
+    mask for each node, and spares the cross-attention's weights.
     """
 
-    def decode_query(own: States, real: Array, nodes: Nodes, shot_bias: Array | None) -> States:
+    def decode_query(
+        own: States, real: Array, nodes: Nodes, shot_bias: Array | None, dropout: Dropout
+    ) -> States:
         own_bias = attention.mask(real)[None, None]
         if memory is not None:
             memory_bias = token_bias(memory.shot, shot_bias)
@@ -196,9 +200,9 @@ def decode(
                 sources.append(attention.projected(cached, lambda _: memory_bias))
             return block(x, *sources)
 
-        return decode_nodes(model, nodes, cross, None if memory is None else memory.pairs)
+        return decode_nodes(model, nodes, cross, None if memory is None else memory.pairs, dropout)
 
-    return jax.vmap(decode_query)(states.astype(model.dtype), real, nodes, shot_bias)
+    return jax.vmap(decode_query)(states.astype(model.dtype), real, nodes, shot_bias, dropout)
 
 
 def decode_nodes(
@@ -206,6 +210,7 @@ def decode_nodes(
     nodes: Nodes,
     cross: Callable[[Attention, Any, States, Dropout], States],
     per_layer: Any = None,
+    dropout: Dropout = NO_DROPOUT,
 ) -> Float[Array, "nodes embed"]:
     """Decodes one or more tries, laid end to end. `cross` gets its layer's part of `per_layer`."""
     depth, ancestors = nodes.depth, _ancestors(nodes.parent)
@@ -217,7 +222,7 @@ def decode_nodes(
         own = partial(layer.self_attention.among, bias=bias)
         return layer(x, dropout, own, partial(cross, layer.cross_attention, extra))
 
-    return model.decoder(layer_fn, model.embed(nodes.id), NO_DROPOUT, per_layer)
+    return model.decoder(layer_fn, model.embed(nodes.id), dropout, per_layer)
 
 
 def target_log_probs(
@@ -230,6 +235,14 @@ def target_log_probs(
         return logits[targets.node, targets.id] - jax.nn.logsumexp(logits, -1)[targets.node]
 
     return jax.vmap(score_query)(hidden, targets)
+
+
+def misses(
+    model: T5, hidden: Float[Array, "queries nodes embed"], targets: Targets
+) -> Bool[Array, "queries targets"]:
+    """Returns whether another token is likelier than each target."""
+    best = jax.vmap(model.logits)(hidden).argmax(-1)
+    return jnp.take_along_axis(best, targets.node, 1) != targets.id
 
 
 def _ancestors(parent: Int[Array, " nodes"]) -> Bool[Array, "nodes nodes"]:

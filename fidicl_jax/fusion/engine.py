@@ -16,13 +16,16 @@ from jaxtyping import Float, Int
 
 from fidicl_jax.data.examples import Ids
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion import core, lanes
+from fidicl_jax.fusion import core, hooks, lanes
 from fidicl_jax.fusion.core import NONE, AnyArray, Memory, Rows
 from fidicl_jax.fusion.lanes import R, T
 from fidicl_jax.fusion.layout import Arrangement, Pass
 from fidicl_jax.fusion.matched import Shots
+from fidicl_jax.fusion.methods import Method
 from fidicl_jax.fusion.packing import Packer, Queries, padded, shot_numbers, text_numbers
 from fidicl_jax.fusion.planner import DecoderBatch, Planner
+from fidicl_jax.fusion.selection import Pool
+from fidicl_jax.fusion.trie import Trie
 from fidicl_jax.model import derived, kernels, runtime, sharding
 from fidicl_jax.model.t5 import T5
 
@@ -42,6 +45,25 @@ class Outcome(NamedTuple):
     # Only for a pass with probes:
     word_state: Float[np.ndarray, " embed"]  # the mean direction of the text's embeddings
     probe_states: Float[np.ndarray, "probes embed"]  # the decoder's, as each is about to end
+    # The tokens of each choice that were not the likeliest. A T5 counts them only if asked.
+    misses: Int[np.ndarray, " choices"]
+
+    @classmethod
+    def blank(cls, pass_: Pass, embed: int) -> "Outcome":
+        means, probes = (
+            np.zeros((2, embed), np.float32),
+            np.zeros((pass_.num_probes, embed), np.float32),
+        )
+        count = len(pass_.answers)
+        return cls(np.zeros(count), means[0], means[1], probes, np.zeros(count, int))
+
+    def add(
+        self, trie: Trie, log_probs: Float[np.ndarray, " targets"], misses: np.ndarray | None
+    ) -> None:
+        """Adds the results of a trie's targets to those of its choices."""
+        np.add.at(self.log_probs, trie.choice, log_probs[trie.target])
+        if misses is not None:
+            np.add.at(self.misses, trie.choice, misses[trie.target])
 
 
 class _Probing(NamedTuple):
@@ -75,6 +97,13 @@ def _project(
     return core.project(model, core.gather(buffer, index), shot)
 
 
+@partial(jax.jit, static_argnums=0)
+def _remember(
+    method: Method, params: Mapping[str, Array], buffer: Array, index: Array, tokens: hooks.Tokens
+) -> hooks.Slots:
+    return method.memory_fn(params, core.gather(buffer, index), tokens)
+
+
 def _score(
     model: T5,
     memory: Memory | None,
@@ -83,6 +112,7 @@ def _score(
     spans: Int[Array, "queries 2"],
     probing: _Probing | None,
     where: NamedSharding,
+    counts_misses: bool = False,
 ) -> list[Array]:
     """`states` are each query's own, or else the flat buffer of a whole window's."""
     states = core.gather(states, queries.tokens) if states.ndim == 2 else states
@@ -97,6 +127,7 @@ def _score(
             core.masked_means(words, probing.words != NONE),
             jax.vmap(core.gather)(hidden, probing.nodes),
         ]
+    outputs += [core.misses(model, hidden, queries.targets)] if counts_misses else []
     return jax.lax.with_sharding_constraint(outputs, where)
 
 
@@ -146,27 +177,35 @@ class Engine:
         mesh: Mesh | None = None,
         planner: Planner | None = None,
         attention: str | None = None,
+        *,
+        counts_misses: bool = False,
     ) -> None:
         """Without `mesh`, the model stays on the one that it was loaded onto."""
+        if not isinstance(model, T5):
+            raise InputError("this needs a T5, and a decoder-only model can only score choices")
+        self._place(model, mesh, planner)
+        self.attention, self.counts_misses = attention, counts_misses
+        platform, alone = sharding.platform(self.mesh), derived.is_one_cpu(self.mesh)
+        self.inference_model: Any = derived.unrolled(self.model) if alone else self.model
+        kernel = kernels.chosen(platform, model.dtype, attention)
+        self._encode = partial(compiled(core.encode, "kernel", platform), kernel=kernel)
+        score = compiled(_score, ("where", "counts_misses"), platform)
+        self._score = partial(score, where=self._everywhere, counts_misses=counts_misses)
+
+    def _place(self, model: Any, mesh: Mesh | None, planner: Planner | None) -> None:
         self.mesh = (
             mesh
             or getattr(model.embedding.get_value().sharding, "mesh", None)
             or sharding.make_mesh()
         )
         self.planner = planner or Planner.for_mesh(model.config, self.mesh)
-        self.attention = attention
         self._everywhere = sharding.along(self.mesh)
         self.model: T5 = jax.device_put(model, sharding.of_model(model, self.mesh))
         self.token_counts: Counter[str] = Counter()  # with and without padding
-        platform, alone = sharding.platform(self.mesh), derived.is_one_cpu(self.mesh)
-        self.inference_model = derived.unrolled(self.model) if alone else self.model
         # One batch's small operations leave cores idle, which a second batch can use.
-        self.lanes = 2 if alone else 1
+        self.lanes = 2 if derived.is_one_cpu(self.mesh) else 1
         # A CPU has no idle core to tokenise on, and processes must keep to one order of work.
-        self.reads_ahead = platform != "cpu" and jax.process_count() == 1
-        kernel = kernels.chosen(platform, model.dtype, attention)
-        self._encode = partial(compiled(core.encode, "kernel", platform), kernel=kernel)
-        self._score = partial(compiled(_score, "where", platform), where=self._everywhere)
+        self.reads_ahead = sharding.platform(self.mesh) != "cpu" and jax.process_count() == 1
 
     def compiling_only(self) -> "Engine":
         """Returns a copy that compiles what this one would run, but does not run it."""
@@ -195,55 +234,62 @@ class Engine:
                 start += rows.ids.size
         return Encoded(buffer, packer.tokens(groups))
 
-    def cache(self, arrangement: Arrangement, params: Mapping[str, np.ndarray]) -> list[Memory]:
-        """Returns the support cache of each set of shots. `params` are the method's own."""
+    def cache(self, arrangement: Arrangement, params: Mapping[str, np.ndarray]) -> list[Any]:
+        """Returns a `Memory` or a `Pool` for each set of shots. `params` are the method's own."""
         if not arrangement.cached:
             return []
-        encoded = self.encode(arrangement.cached)
-        memories = []
+        encoded, method, memories = self.encode(arrangement.cached), arrangement.method, list[Any]()
         for shots, tokens in zip(arrangement.cached, encoded.indices, strict=True):
             width = self.planner.memory_tokens(len(tokens))
             index, shot = padded([tokens, shot_numbers(shots)], 2, width)
+            states, known = encoded.states, None
             with lanes.DISPATCH:
-                memory = _project(self.inference_model, encoded.states, index, shot)
-            if arrangement.method.shot_bias:
-                (text,) = padded([text_numbers(shots, arrangement.shot_spans)], 1, width)
-                classes = np.array(arrangement.shot_classes)
-                with lanes.DISPATCH:
-                    means = _means(_gather(encoded.states, index), text, len(shots))
-                known = Shots(means, classes[:, None] == classes)
-                memory = memory._replace(
-                    shot_bias_fn=Partial(arrangement.method.shot_bias_fn, params, known)
-                )
-            memories.append(memory)
+                if method.weighs_shots:
+                    (text,) = padded([text_numbers(shots, arrangement.shot_spans)], 1, width)
+                    classes = np.array(arrangement.shot_classes)
+                    means = _means(_gather(states, index), text, len(shots))
+                    known = Shots(means, classes[:, None] == classes)
+                if method.memory is not None:
+                    pairs = zip(shots, arrangement.target_starts, strict=True)
+                    is_target = np.concatenate([np.arange(len(ids)) >= at for ids, at in pairs])
+                    about = hooks.Tokens(
+                        shot, np.pad(is_target, (0, width - len(tokens))), len(shots)
+                    )
+                    states, shot = _remember(method, params, states, index, about)
+                    index = np.arange(len(shot), dtype=np.int32)
+                if known and method.select:
+                    memories.append(
+                        Pool.of(states, index, sharding.download(shot), method, params, known)
+                    )
+                    continue
+                memory = _project(self.inference_model, states, index, shot)
+            bias = known and Partial(method.shot_bias_fn, params, known)
+            memories.append(memory._replace(shot_bias_fn=bias))
         return memories
 
-    def decode(
-        self, passes: Sequence[Pass], encoded: Encoded, memory: Memory | None
-    ) -> list[Outcome]:
+    def decode(self, passes: Sequence[Pass], encoded: Encoded, memory: Any) -> list[Outcome]:
         """Scores each pass's answers. `encoded` has their segments, and may serve any memory."""
-        embed, num_probes = self.model.config.d_model, passes[0].num_probes
-        outcomes = [
-            Outcome(
-                np.zeros(len(pass_.answers)),
-                np.zeros(embed, np.float32),
-                np.zeros(embed, np.float32),
-                np.zeros((num_probes, embed), np.float32),
-            )
-            for pass_ in passes
-        ]
+        outcomes = [Outcome.blank(pass_, self.model.config.d_model) for pass_ in passes]
+        pool, indices = None, encoded.indices
+        if isinstance(memory, Pool):
+            pool, memory = memory, None
+            indices = pool.with_selected(encoded.states, indices, [pass_.span for pass_ in passes])
 
         def score(
             job: tuple[DecoderBatch, Int[np.ndarray, "queries 2"], _Probing | None],
         ) -> list[Array]:
             queries, *more = self.upload((job[0].queries, *job[1:]))
             states = encoded.states
-            if not self.planner.has_fixed_pool:  # or its sizes would multiply the decoder's shapes
+            if pool:
+                states = pool.gather(states, queries.tokens)
+            elif (
+                not self.planner.has_fixed_pool
+            ):  # or its sizes would multiply the decoder's shapes
                 states = _gather(states, queries.tokens)
             return self._score(self.inference_model, memory, states, queries, *more)
 
         memory_tokens = 0 if memory is None else len(memory.shot)
-        batches = self.planner.decoder_batches(passes, encoded.indices, memory_tokens)
+        batches = self.planner.decoder_batches(passes, indices, memory_tokens)
         jobs = ((batch, *_spans_and_probing(batch, passes)) for batch in batches)
         for (batch, _, probing), outputs in lanes.run(score, jobs, self.lanes):
             log_probs, text, *rest = jax.device_get(outputs)
@@ -251,7 +297,7 @@ class Engine:
                 raise InputError("the model gave scores that are not finite; check its weights")
             for row, (index, trie) in enumerate(zip(batch.passes, batch.tries, strict=True)):
                 outcome = outcomes[index]
-                np.add.at(outcome.log_probs, trie.choice, log_probs[row, trie.target])
+                outcome.add(trie, log_probs[row], rest[-1][row] if self.counts_misses else None)
                 outcome.text_state[:] = text[row]
                 if probing:
                     here = probing.nodes[row] != NONE

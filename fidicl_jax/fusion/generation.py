@@ -22,6 +22,7 @@ from fidicl_jax.fusion.engine import compiled
 from fidicl_jax.fusion.layout import Pass
 from fidicl_jax.fusion.packing import padded
 from fidicl_jax.fusion.scorer import FusionScorer
+from fidicl_jax.fusion.selection import Pool
 from fidicl_jax.model import attention, sharding
 from fidicl_jax.model.attention import KeysValues
 from fidicl_jax.model.dropout import NO_DROPOUT, Dropout
@@ -134,6 +135,7 @@ def _generate(
 def generate(scorer: FusionScorer, queries: Iterable[Example], search: Search) -> Iterator[Answer]:
     """Yields each query's answer, in order and without EOS."""
     engine, memories = scorer.fusion.engine, [memory for memory in scorer.memories if memory]
+    memories = [m.as_memory(engine.inference_model) if isinstance(m, Pool) else m for m in memories]
     program = partial(
         compiled(_generate, ("search", "rule", "out_sharding"), sharding.platform(engine.mesh)),
         engine.inference_model,

@@ -10,7 +10,7 @@ import numpy as np
 from fidicl_jax.data.examples import Answer, Example, Ids
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.fusion.methods import Method
-from fidicl_jax.model.record import LAYOUTS
+from fidicl_jax.model.record import CAUSAL_LAYOUTS, LAYOUTS
 from fidicl_jax.model.tokenizer import EOS, Tokenizer
 
 
@@ -47,10 +47,14 @@ class Layout:
     zero_shot_input: int = 1024
     zero_shot_answer: int = 1024
     cut_answers_keep_eos: bool = True
+    zero_shot_start: tuple[int, ...] = ()
+    cue: tuple[int, ...] = ()  # ends a classifier's default prompt
 
     @classmethod
     def named(cls, name: str, tokenizer: Tokenizer) -> "Layout":
         """Returns the "paper" layout, which marks a query's start, or "t5", which adds EOS."""
+        if name in CAUSAL_LAYOUTS:
+            raise InputError(f"the {name} layout is for decoder-only models; a T5 has paper or t5")
         if name not in LAYOUTS:
             raise unknown("layout", name, LAYOUTS)
         return cls(
@@ -75,6 +79,13 @@ class Layout:
     def input_limit(self, method: Method) -> int:
         return self.zero_shot_input if method.shots == "ignored" else self.query_input
 
+    def cut(self, ids: Ids, limit: int) -> Ids:
+        return ids[:limit]
+
+    def probe_tokens(self, probe: Answer, method: Method) -> Answer:
+        """Returns a probe's tokens and one more, so that the state after the probe is computed."""
+        return self.answer_tokens(probe, method)
+
     def answer_tokens(self, answer: Answer, method: Method) -> Answer:
         """Returns the decoder's target tokens for a choice or a target: cut, and with EOS."""
         return self._with_eos(
@@ -91,6 +102,10 @@ class Layout:
     def shot_span(self, example: Example) -> tuple[int, int]:
         """Returns the start and end of the shot's text within `shot(example)`."""
         return _span(example, len(self.input_marker) if len(example.input) else 0, self.shot_input)
+
+    def target_start(self, example: Example) -> int:
+        """Returns where the target's marker stands within `shot(example)`."""
+        return len(self.shot(replace(example, target=())))
 
     def _with_eos(self, answer: Answer, limit: int) -> Answer:
         if self.cut_answers_keep_eos:
@@ -121,7 +136,7 @@ class Arrangement:
         groups = [[shot] for shot in shots] if method.pass_per_shot else [shots]
         self.cached: list[list[Ids]] = groups if method.shots == "cached" and shots else []
         self._supports, self._limit = supports, layout.input_limit(method)
-        start = () if method.shots == "ignored" else layout.query_start
+        start = layout.zero_shot_start if method.shots == "ignored" else layout.query_start
         self._around = _ids(start), _ids(layout.query_end)
         # A number for each shot, which is equal for shots with equal targets.
         seen: dict[Answer, int] = {}
@@ -137,9 +152,13 @@ class Arrangement:
     def shot_spans(self) -> list[tuple[int, int]]:
         return [self.layout.shot_span(shot) for shot in self._supports] if self.cached else []
 
+    @cached_property
+    def target_starts(self) -> list[int]:
+        return [self.layout.target_start(shot) for shot in self._supports] if self.cached else []
+
     def segments(self, query: Example) -> list[list[Ids]]:
         """Returns, for each pass, the sequences that the encoder reads for `query`."""
-        text, (start, end) = query.input[: self._limit], self._around
+        text, (start, end) = self.layout.cut(query.input, self._limit), self._around
         return [[_join(prefix, start, text, end) for prefix in group] for group in self.prefixes]
 
     def passes(self, query: Example, answers: Sequence[Answer]) -> list[Pass]:

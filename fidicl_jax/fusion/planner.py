@@ -106,6 +106,11 @@ class Planner:
                 f"{MAX_SEQUENCE:,}; use fewer shots, or fid"
             )
         cached = sum(self.memory_tokens(sum(map(len, shots))) for shots in arrangement.cached)
+        if arrangement.method.select or arrangement.method.memory is not None:
+            # Only their states are held in full, with some working copies.
+            cached = -(
+                -cached * 4 * config.d_model // max(1, config.decoder_layers * config.d_heads)
+            )
         own = max(sum(len(prefix) + query for prefix in group) for group in arrangement.prefixes)
         needed = cached * 2 * config.decoder_layers * config.d_heads * itemsize
         needed += own * self._state_bytes * self.devices

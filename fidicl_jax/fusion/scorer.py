@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from fidicl_jax.data.examples import Example
 from fidicl_jax.errors import InputError
-from fidicl_jax.fusion.core import Memory
 from fidicl_jax.fusion.engine import Encoded, Engine, Outcome
 from fidicl_jax.fusion.layout import Arrangement, Layout, Pass
 from fidicl_jax.fusion.methods import Method, Scoring
@@ -59,6 +59,7 @@ class Fusion:
 
 def own_params(checkpoint: Checkpoint, method: Method) -> dict[str, np.ndarray]:
     """Returns the method's parameters: the checkpoint's if trained for it, or else initial ones."""
+    method.check(checkpoint.model.config.d_model)
     initial = method.initial(checkpoint.model.config.d_model)
     if checkpoint.record.fusion != method.name:
         return initial
@@ -85,13 +86,18 @@ class FusionScorer:
 
     fusion: Fusion
     arrangement: Arrangement
-    memories: Sequence[Memory | None]
+    memories: Sequence[Any]  # each a `Memory`, a `Pool`, a decoder-only model's cache, or None
 
     def __call__(self, queries: Iterable[Example]) -> Iterator[Scores]:
+        return (scores for scores, _ in self.with_outcomes(queries))
+
+    def with_outcomes(self, queries: Iterable[Example]) -> Iterator[tuple[Scores, list[Outcome]]]:
+        """Yields each query's scores, with what each of its passes gave."""
         results = self._run(queries)
         while group := list(islice(results, len(self.arrangement.prefixes))):
-            log_probs = np.stack([out.log_probs for _, outcomes in group for out in outcomes])
-            yield self.fusion.scoring.combine(log_probs, [len(y) for y in group[0][0].answers])
+            found = [outcome for _, outcomes in group for outcome in outcomes]
+            log_probs, answers = np.stack([one.log_probs for one in found]), group[0][0].answers
+            yield self.fusion.scoring.combine(log_probs, [*map(len, answers)]), found
 
     def _run(self, queries: Iterable[Example]) -> Iterator[tuple[Pass, tuple[Outcome, ...]]]:
         engine = self.fusion.engine

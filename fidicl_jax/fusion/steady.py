@@ -10,6 +10,7 @@ from fidicl_jax.fusion.core import Memory
 from fidicl_jax.fusion.engine import Encoded, Engine
 from fidicl_jax.fusion.layout import Pass
 from fidicl_jax.fusion.planner import FewShapesPlanner, Planner
+from fidicl_jax.fusion.selection import Pool
 from fidicl_jax.io.progress import track
 
 _LEAST_NODES = 128  # of a full batch; fewer do not repay reading the decoder's weights
@@ -72,6 +73,12 @@ def planner_for(old: Planner, segment: int, widest: int, nodes: Mapping[int, int
 
 def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | None]) -> None:
     """Compiles all that `engine` needs for passes no longer than these, and keeps it to that."""
+    if own := getattr(engine, "warm", None):  # a decoder-only model has other programs
+        return own(longest, memories)
+    if isinstance(pool := memories[0], Pool):
+        # Its queries' widths depend on the shots that they select, so only the longest is compiled.
+        engine.decode(longest, engine.encode([pass_.segments for pass_ in longest]), pool)
+        return None
     old = engine.planner
     sizes = {0 if memory is None else len(memory.shot): memory for memory in memories}
     by_kind = {pass_.num_probes: pass_ for pass_ in longest}
@@ -86,12 +93,12 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
     segment = max(len(segment) for pass_ in longest for segment in pass_.segments)
     widest = max(sum(map(len, pass_.segments)) for pass_ in longest)
     engine.planner = planner = planner_for(old, segment, widest, nodes)
-    dry, pool = engine.compiling_only(), None
+    dry, states = engine.compiling_only(), None
     for count, length in track(
         planner.encoder_shapes, len(planner.encoder_shapes), "encoder programs"
     ):
-        pool = dry.encode([[np.ones(length, np.int32)]] * count).states
-    assert pool is not None
+        states = dry.encode([[np.ones(length, np.int32)]] * count).states
+    assert states is not None
     shapes = [
         (count, width, pass_, memory)
         for width, pass_, (size, memory) in product(planner.widths, by_kind.values(), sizes.items())
@@ -99,7 +106,7 @@ def warm(engine: Engine, longest: Sequence[Pass], memories: Sequence[Memory | No
     ]
     for count, width, pass_, memory in track(shapes, len(shapes), "decoder programs"):
         few = pass_._replace(answers=pass_.answers[-max(1, pass_.num_probes) :], span=(0, 0))
-        dry.decode([few] * count, Encoded(pool, [np.arange(width)] * count), memory)
+        dry.decode([few] * count, Encoded(states, [np.arange(width)] * count), memory)
 
 
 def _ladder(size: int, factor: int, most: int) -> list[int]:

@@ -156,6 +156,10 @@ class Learner:
         limit = self.layout.input_limit(self.method)
         return sum(len(example.input) > limit for example in (*shots, *queries))
 
+    def count_dropped(self, shots: Sequence[Example], queries: Sequence[Example]) -> int:
+        """Counts the shots that some query does not see, for lack of room."""
+        return 0
+
     def identity(self, checkpoint: Checkpoint) -> dict[str, str]:
         """Returns what decides its scores beyond `checkpoint`, as a result folder records it."""
         return {}

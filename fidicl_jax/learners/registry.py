@@ -6,8 +6,9 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from fidicl_jax.errors import InputError, quote, unknown, warn
+from fidicl_jax.fusion.causal_engine import CausalEngine
+from fidicl_jax.fusion.causal_layout import layout_for
 from fidicl_jax.fusion.engine import Engine
-from fidicl_jax.fusion.layout import Layout
 from fidicl_jax.fusion.methods import (
     METHODS,
     OTHER_NAMES,
@@ -22,6 +23,7 @@ from fidicl_jax.fusion.scorer import own_params
 from fidicl_jax.io import modules
 from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.learners.base import Learner
+from fidicl_jax.learners.causal import CausalLearner, causal_method
 from fidicl_jax.learners.custom import CustomLearner, UserLearner
 from fidicl_jax.learners.finetuning import FineTuner
 from fidicl_jax.learners.fusion import FusionLearner
@@ -29,6 +31,7 @@ from fidicl_jax.learners.readout.features import VectorSource
 from fidicl_jax.learners.readout.learner import Readout
 from fidicl_jax.learners.readout.reader import T5Reader
 from fidicl_jax.learners.tuning import BASELINES, FineTune
+from fidicl_jax.model.causal import CausalLM
 from fidicl_jax.model.checkpoint import Checkpoint
 
 # Users' learners. A fusion method of the same name was registered later, and so comes first.
@@ -79,6 +82,14 @@ def code_identity(name: str) -> str:
     return code_hash(FACTORIES[name]) if name in FACTORIES else ""
 
 
+def make_engine(checkpoint: Checkpoint, mesh: Mesh | None = None) -> Engine:
+    if isinstance(checkpoint.model, CausalLM):
+        return CausalEngine(checkpoint.model, mesh)
+    if checkpoint.record.windows:
+        raise InputError(f"--windows is for decoder-only models, and {checkpoint.name} is a T5")
+    return Engine(checkpoint.model, mesh, attention=checkpoint.attention)
+
+
 def make_learner(
     name: str,
     checkpoint: Checkpoint,
@@ -98,14 +109,18 @@ def make_learner(
         InputError: nothing is registered under the name.
     """
     record, tokenizer = checkpoint.record, checkpoint.tokenizer
-    layout = Layout.named(record.layout, tokenizer)
+    layout = layout_for(record.layout, tokenizer)
     if name in FACTORIES and name not in METHODS:
         code = code_identity(name)  # before the factory runs, since it may change what it reads
         return CustomLearner(name, FACTORIES[name](checkpoint), code, layout)
     if name not in (READOUT, *BASELINES, *METHODS):
         raise InputError(f"the method {quote(name)} is not built in; import its module first")
-    engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
+    engine = engine or make_engine(checkpoint)
     if name in BASELINES:
+        if checkpoint.is_causal:
+            raise InputError(
+                f"{checkpoint.name} is a decoder-only model, and only a T5 can be trained"
+            )
         return FineTuner(engine, tokenizer, tuning or BASELINES[name]())
     if name == READOUT:
         return make_readout(checkpoint, engine=engine)
@@ -120,15 +135,18 @@ def make_readout(
     """Makes a readout on a T5's features, on other `sources` of vectors, or on both."""
     if checkpoint is None:
         return Readout(None, sources)
-    engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
-    layout = Layout.named(checkpoint.record.layout, checkpoint.tokenizer)
+    engine = engine or make_engine(checkpoint)
+    layout = layout_for(checkpoint.record.layout, checkpoint.tokenizer)
     return Readout(T5Reader(engine, checkpoint.tokenizer, layout, _scoring(checkpoint)), sources)
 
 
 def fusion_learner(method: Method, checkpoint: Checkpoint, engine: Engine | None = None) -> Learner:
     """Makes the learner of a fusion method, whether or not its name is still registered."""
-    engine = engine or Engine(checkpoint.model, attention=checkpoint.attention)
-    layout = Layout.named(checkpoint.record.layout, checkpoint.tokenizer)
+    engine = engine or make_engine(checkpoint)
+    layout = layout_for(checkpoint.record.layout, checkpoint.tokenizer)
+    if checkpoint.is_causal:
+        method = causal_method(method.name, checkpoint.record.windows)
+        return CausalLearner(engine, method, layout, _scoring(checkpoint))
     params = own_params(checkpoint, method)
     return FusionLearner(engine, method, layout, _scoring(checkpoint), params)
 
@@ -144,7 +162,7 @@ def make_learners(
     tunings: Mapping[str, FineTune] = {},
 ) -> dict[str, Learner]:
     """Makes several learners that share one engine. `tunings` holds the baselines' settings."""
-    engine = Engine(checkpoint.model, mesh, attention=checkpoint.attention)
+    engine = make_engine(checkpoint, mesh)
     return {
         name: make_learner(name, checkpoint, engine=engine, tuning=tunings.get(name))
         for name in names
@@ -172,6 +190,8 @@ def resolve_auto(
     trained_for = checkpoint.record.fusion
     if not has_shots:
         return Resolved(ZERO_SHOT.name, "there are no shots")
+    if checkpoint.is_causal:
+        return Resolved(fallback, "it is the default for a decoder-only model")
     if trained_for is None:
         reason = f"{checkpoint.name} was not trained for fusion, which would harm it"
         return Resolved(fallback, reason)
@@ -186,7 +206,7 @@ def resolve_auto(
 def warn_if_untrained(name: str, checkpoint: Checkpoint, layout: str | None = None) -> None:
     """Warns if `name` is a fusion method other than the one that the checkpoint was trained for."""
     trained_for = checkpoint.record.fusion
-    if name not in METHODS or name == trained_for:
+    if name not in METHODS or name == trained_for or checkpoint.is_causal:
         return
     if trained_for is not None:
         warn(f"{checkpoint.name} was trained for {trained_for}, not {name}")
@@ -200,6 +220,8 @@ def warn_if_untrained(name: str, checkpoint: Checkpoint, layout: str | None = No
 def layout_note(checkpoint: Checkpoint, layout: str | None = None) -> str:
     """Returns advice for a checkpoint that records no method, as a renamed one of the paper's."""
     layout = layout or checkpoint.record.layout
+    if checkpoint.is_causal:
+        return f"It is read in the {layout} layout"
     advice = "" if layout == "paper" else " and give --layout paper"
     return (
         f"It is read in the {layout} layout; if it is one of the paper's checkpoints, "

@@ -1,15 +1,18 @@
-"""Import a T5 from Hugging Face's format, and export it again."""
+"""Imports a model from Hugging Face's format, and exports a T5 again."""
 
 import hashlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from safetensors import SafetensorError
@@ -20,7 +23,10 @@ from fidicl_jax.io import hosts
 from fidicl_jax.io.identity import text_of
 from fidicl_jax.io.paths import as_path, copy_file, is_remote, make_folder, remove, stamps
 from fidicl_jax.model import runtime, sharding, weights
-from fidicl_jax.model.files import CONFIG, locate
+from fidicl_jax.model.causal import CausalConfig, CausalLM
+from fidicl_jax.model.causal_config import read_causal_config
+from fidicl_jax.model.causal_tokenizer import CausalTokenizer
+from fidicl_jax.model.files import CONFIG, CheckpointFiles, is_causal, locate
 from fidicl_jax.model.hf_config import read_config, write_config
 from fidicl_jax.model.method_file import METHOD_FILE, read_params, write_params
 from fidicl_jax.model.record import RECORD, Record
@@ -37,7 +43,7 @@ class Checkpoint:
 
     Attributes:
         name: its Hub name, URL or absolute folder.
-        model: the T5, a Flax NNX module.
+        model: the T5 or decoder-only model, a Flax NNX module.
         tokenizer: has `encode(text)`, which adds no end token, and `decode(ids)`.
         record: the fusion method, layout and scoring rules that it was trained for.
         fingerprint: a hash of the weights, config and tokenizer as they were loaded.
@@ -55,6 +61,11 @@ class Checkpoint:
     attention: str | None = None
     files: Mapping[str, Path] = field(default_factory=dict, repr=False)
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether the model is decoder-only."""
+        return isinstance(self.model, CausalLM)
+
 
 def load_checkpoint(
     name: str | Path,
@@ -63,7 +74,7 @@ def load_checkpoint(
     mesh: Mesh | None = None,
     cached: bool = False,
 ) -> Checkpoint:
-    """Loads a T5 or mT5 in Hugging Face's format.
+    """Loads a T5 or mT5 in Hugging Face's format, or a GPT-2 or Llama for inference.
 
     Args:
         name: a Hub name, a folder or a URL.
@@ -73,24 +84,35 @@ def load_checkpoint(
         cached: do not ask the Hub whether it has a later commit than the cache.
 
     Raises:
-        InputError: the model cannot be found, is not a T5, or is damaged.
+        InputError: the model cannot be found, is of another kind, or is damaged.
     """
     if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
         why = "T5 overflows in float16; " if jnp.dtype(dtype) == jnp.float16 else ""
         raise InputError(f"{why}use float32 or bfloat16, not {jnp.dtype(dtype)}")
     # The small files come first, so that a wrong model is refused before its weights download.
     files = locate(name, cached=cached)
-    config, tying_certain = read_config(files)
-    tokenizer, record = Tokenizer.from_files(files), Record.from_files(files)
+    config, tying_certain = (
+        (read_causal_config(files), True) if is_causal(files) else read_config(files)
+    )
+    tokenizer, record = tokenizer_of(files), Record.from_files(files)
     if tokenizer.size > config.vocab_size:
         raise InputError(
             f"{files.name}: the tokenizer needs {tokenizer.size} embedding rows, "
             f"but the model has {config.vocab_size}"
         )
-    model, tensors = weights.match(files.name, config, tying_certain, list_tensors(files))
+    if isinstance(config, CausalConfig):
+        model: Any = nnx.eval_shape(lambda: CausalLM(config))
+        tensors = {
+            re.sub(r"^(transformer|model)\.", "", k): t for k, t in list_tensors(files).items()
+        }
+        slots = list(model.slots())
+        weights.check_tensors(files.name, slots, tensors, allow_surplus=True)
+    else:
+        model, tensors = weights.match(files.name, config, tying_certain, list_tensors(files))
+        slots = list(weights.slots(model))
     mesh = mesh or runtime.mesh_for(model, dtype)
     sharding.check_divides(model.config, mesh)
-    sample = weights.fill(weights.slots(model), tensors, dtype, mesh)
+    sample = weights.fill(slots, tensors, dtype, mesh)
     digest = hashlib.sha256(f"{text_of(model.config)}{tokenizer.fingerprint}".encode() + sample)
     own = read_params(files) if record.fusion or record.system else {}
     for value in own.values():
@@ -101,7 +123,17 @@ def load_checkpoint(
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """Loads a checkpoint's tokenizer, without fetching its weights."""
-    return Tokenizer.from_files(locate(name))
+    return tokenizer_of(locate(name))
+
+
+def tokenizer_of(files: CheckpointFiles) -> Tokenizer:
+    return (CausalTokenizer if is_causal(files) else Tokenizer).from_files(files)
+
+
+def load_width(name: str | Path) -> int:
+    """Returns the width of a checkpoint's states, without fetching its weights."""
+    files = locate(name, cached=True)
+    return (read_causal_config(files) if is_causal(files) else read_config(files)[0]).d_model
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
@@ -114,6 +146,10 @@ def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:
     Raises:
         InputError: the folder holds other files, or cannot be written.
     """
+    if checkpoint.is_causal:
+        raise InputError(
+            f"{checkpoint.name} is a decoder-only model, and only a T5 can be exported"
+        )
     tensors = weights.unstack(checkpoint.model)  # every process takes part in gathering them
     hosts.from_first(lambda: _write(checkpoint, tensors, as_path(folder)))
 

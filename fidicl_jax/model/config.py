@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["relu", "gelu", "gelu_new", "silu"]
+CAUSAL_TYPES = ("gpt2", "llama")
 ENCODER_TYPES = ("bert", "mpnet", "roberta", "xlm-roberta")  # as `model_type` names them
 
 

@@ -1,4 +1,4 @@
-"""Forms of a T5 that run faster than the stored one."""
+"""Forms of a model that run faster than the stored one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from fidicl_jax.model import sharding
+from fidicl_jax.model.causal import CausalLM
 from fidicl_jax.model.int8 import Int8Matrix
 from fidicl_jax.model.t5 import T5, Attention
 
@@ -22,12 +23,21 @@ def unrolled(model: T5) -> T5:
     """With each layer's weights apart. A CPU would copy them out of a scanned stack at each use."""
     model = jax.tree.map(lambda leaf: leaf, model)
     for stack in (model.encoder, model.decoder):
-        leaves, layer = jax.tree.flatten(stack.layers)
-        parts = zip(*map(_layers_of, leaves), strict=True)
-        stack.layers = nnx.data(tuple(jax.tree.unflatten(layer, part) for part in parts))
+        _unroll(stack)
     for one in model.decoder.layers:
         one.cross_attention.heads_first = nnx.data(_heads_first(one.cross_attention))
     return model
+
+
+def unrolled_causal(model: CausalLM) -> CausalLM:
+    _unroll(model := jax.tree.map(lambda leaf: leaf, model))
+    return model
+
+
+def _unroll(stack: Any) -> None:
+    leaves, layer = jax.tree.flatten(stack.layers)
+    parts = zip(*map(_layers_of, leaves), strict=True)
+    stack.layers = nnx.data(tuple(jax.tree.unflatten(layer, part) for part in parts))
 
 
 def _heads_first(block: Attention) -> tuple[nnx.Param, nnx.Param]:

@@ -17,6 +17,7 @@ from huggingface_hub import errors as hub_errors
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import as_path, cache_dir, copy_file, is_remote, stamps
+from fidicl_jax.model.config import CAUSAL_TYPES
 
 CONFIG = "config.json"
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -152,6 +153,12 @@ def read_json(path: Path) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise ValueError("not a JSON object")
         return content
+
+
+def is_causal(files: CheckpointFiles) -> bool:
+    """Whether they are those of a decoder-only model of a supported family."""
+    path = files.find(CONFIG)
+    return path is not None and read_json(path).get("model_type") in CAUSAL_TYPES
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

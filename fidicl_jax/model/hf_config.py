@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, Field, ValidationError
 
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.model.config import ENCODER_TYPES, Activation, T5Config
+from fidicl_jax.model.config import CAUSAL_TYPES, ENCODER_TYPES, Activation, T5Config
 from fidicl_jax.model.files import CONFIG, CheckpointFiles, read_json, write_json
 from fidicl_jax.model.tokenizer import EOS, PAD
 
@@ -54,10 +54,13 @@ def read_config(files: CheckpointFiles) -> tuple[T5Config, bool]:
         raise files.lacks_model(CONFIG)
     saved = {key: value for key, value in read_json(path).items() if value is not None}
     kind = saved.get("model_type")
+    if kind in CAUSAL_TYPES:  # which only inference loads, and not through here
+        raise InputError(f"{files.name} is a decoder-only model, and only a T5 can be trained")
     if kind not in ("t5", "mt5"):
         raise InputError(
             f"{files.name} is not a T5 or mT5: its model_type is {quote(kind)}. Besides those, "
-            f"prediction takes sentence encoders of these types: {', '.join(ENCODER_TYPES)}"
+            f"inference takes decoder-only models ({', '.join(CAUSAL_TYPES)}), and prediction "
+            f"takes sentence encoders of these types: {', '.join(ENCODER_TYPES)}"
         )
     if "EncoderModel" in str(saved.get("architectures")):
         raise InputError(f"{files.name} is only a T5's encoder; scoring needs the decoder too")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fidicl_jax.errors import warn
+from fidicl_jax.errors import InputError, warn
 from fidicl_jax.model import derived, runtime
 from fidicl_jax.model.checkpoint import Checkpoint, load_checkpoint
 from fidicl_jax.model.hardware import Hardware
@@ -20,5 +20,7 @@ def open_model(
     if loaded.record.system and not whole:
         kind = loaded.record.system.get("name")
         warn(f"{loaded.name} is used as a plain T5, without its {kind}; see fidicl {kind} --help")
+    if loaded.is_causal and dtype == runtime.INT8:
+        raise InputError("int8 is not offered for decoder-only models; use bfloat16 or float32")
     model = derived.quantized(loaded.model) if dtype == runtime.INT8 else loaded.model
     return replace(loaded, model=model, attention=hardware.attention if hardware else None)

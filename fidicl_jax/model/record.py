@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fidicl_jax.errors import InputError, unknown, warn
-from fidicl_jax.io.checked import Checked
+from fidicl_jax.io.checked import Checked, Count
 from fidicl_jax.io.versioned import check_version
-from fidicl_jax.model.files import CONFIG, CheckpointFiles, read_json, write_json
+from fidicl_jax.model.files import CONFIG, CheckpointFiles, is_causal, read_json, write_json
 
 RECORD = "fidicl.json"
 FORMAT_VERSION = 2  # which adds `system`. A record without one is written as version 1.
-LAYOUTS = ("paper", "t5")
+LAYOUTS, CAUSAL_LAYOUTS = ("paper", "t5"), ("space", "newline")
 ENSEMBLE_RULES = ("mean-log-prob", "sum-prob")
 _NAME_OR_PATH = "_name_or_path"  # in config.json: the model that transformers loaded, before saving
 
@@ -26,7 +26,8 @@ class Record(Checked):
 
     Attributes:
         fusion: its fusion method, or None if it was not trained for any.
-        layout: how queries are marked: "paper" or "t5".
+        layout: how queries are marked: "paper" or "t5". For a decoder-only model, what
+            precedes an answer: "space" or "newline".
         ensemble_rule: how an ensemble's passes are combined: "mean-log-prob" or "sum-prob".
         length_normalize: whether a choice's score is the mean over its tokens, and not the sum.
         system: describes any experts or heads whose parameters lie beside the T5's.
@@ -39,10 +40,12 @@ class Record(Checked):
     system: dict[str, Any] | None = None
     # Whether `_name_or_path` alone told all this. It is never saved.
     is_inferred: bool = field(default=False, compare=False, repr=False)
+    # How many groups fid makes of a decoder-only model's shots. It is never saved either.
+    windows: Count | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if self.layout not in LAYOUTS:
-            raise unknown("layout", str(self.layout), LAYOUTS)
+        if self.layout not in LAYOUTS + CAUSAL_LAYOUTS:
+            raise unknown("layout", str(self.layout), LAYOUTS + CAUSAL_LAYOUTS)
         if self.ensemble_rule not in ENSEMBLE_RULES:
             raise unknown("ensemble rule", str(self.ensemble_rule), ENSEMBLE_RULES)
         super().__post_init__()
@@ -50,6 +53,8 @@ class Record(Checked):
     @classmethod
     def from_files(cls, files: CheckpointFiles) -> "Record":
         """Reads a checkpoint's record, or infers one from the model's name."""
+        if is_causal(files):
+            return cls(layout=CAUSAL_LAYOUTS[0])
         path = files.find(RECORD)
         if path is None:
             if (named := cls.from_name(files.name)) != cls():
@@ -94,7 +99,7 @@ class Record(Checked):
 
     def save(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION if self.system else 1, **asdict(self)}
-        del content["is_inferred"]
+        del content["is_inferred"], content["windows"]
         if not self.system:
             del content["system"]
         write_json(folder / RECORD, content)

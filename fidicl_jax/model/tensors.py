@@ -46,7 +46,8 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     with safe_open(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118  (not iterable)
-            if name.endswith(".position_ids"):  # BERT's are 0, 1, 2 and so on
+            # BERT's positions and GPT-2's causal masks are constants, and need not be floats.
+            if name.endswith((".position_ids", ".attn.bias", ".attn.masked_bias")):
                 continue
             header = file.get_slice(name)
             if header.get_dtype() not in ("F32", "BF16", "F16"):

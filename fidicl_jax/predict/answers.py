@@ -90,6 +90,10 @@ class Answerer:
         settings: Settings,
         search: Search,
     ) -> None:
+        if checkpoint.is_causal:
+            raise InputError(
+                f"{checkpoint.name} is a decoder-only model, and only a T5 can generate"
+            )
         self.checkpoint, self.shots = checkpoint, shots
         self.settings, self.search = settings, search
         name = _choose_method(checkpoint, settings, has_shots=bool(shots))

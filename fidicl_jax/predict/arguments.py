@@ -21,7 +21,7 @@ from fidicl_jax.predict.inputs import plain_number
 # The arguments that a saved classifier has settled, and those for only one kind of prediction.
 _FITTING = (
     *("support", "choices", "template", "fusion", "layout", "ensemble_rule"),
-    *("length_normalize", "multi_label", "max_tokens", "keep_tail"),
+    *("length_normalize", "multi_label", "max_tokens", "keep_tail", "windows"),
 )
 _READING = ("columns", "format", "sheet", "separator", "quoting", "encoding")
 _GENERATING = ("beams", "max_new_tokens")

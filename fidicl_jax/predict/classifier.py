@@ -53,12 +53,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     other gives a warning until the next `fit`.
 
     Args:
-        model: a T5's name on the Hugging Face Hub, or its folder or URL. A sentence encoder here
+        model: the Hub name, folder or URL of a T5 or a decoder-only model. A sentence encoder here
             is used alone, and `"none"` leaves just `embedding_column`.
         fusion: how to learn from the shots. `"auto"` is the method that the model was trained for,
             or else `"readout"`. It may also be `"zero-shot"`, a fusion method such as `"fid"`,
             `"finetune"`, `"t-few"`, or a name from `add_method` or `add_learner`.
-        layout: how tokens are arranged, `"t5"` or `"paper"`. None takes the checkpoint's.
+        layout: how tokens are arranged, `"t5"` or `"paper"`; for a decoder-only model, `"space"`
+            or `"newline"`. None takes the checkpoint's.
         template: Jinja text, or a file of it, in place of the default instruction.
         dtype: the number type in which the model runs.
         choices: the classes, where they are not just the shots' labels.
@@ -80,6 +81,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             a vector, as in a 2-D array.
         abstain_label: what a text with no label gets in place of None, such as `"human"`, so that
             scikit-learn's metrics can read it. It is a number if the labels are numbers.
+        windows: for `"fid"` on a decoder-only model, how many groups of shots are cached apart. The
+            default is as few as fit the model's length.
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns. They are sorted, unless
@@ -116,6 +119,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         encoder: str | Path = "auto",
         embedding_column: str | None = None,
         abstain_label: Any = None,
+        windows: int | None = None,
     ) -> None:
         self.model = model
         self.fusion = fusion
@@ -135,6 +139,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.encoder = encoder
         self.embedding_column = embedding_column
         self.abstain_label = abstain_label
+        self.windows = windows
 
     @classmethod
     @runtime.compile_cache()
@@ -543,6 +548,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             tuning=self.tuning and {name: plain_number(v) for name, v in self.tuning.items()},
             priors=read_by_class(self.priors),
             threshold=read_by_class(self.threshold),
+            windows=plain_number(self.windows),
         )
         if check:
             settings.check()

@@ -26,7 +26,7 @@ from fidicl_jax.predict.answers import Answerer, check_generates
 from fidicl_jax.predict.arguments import check_arguments, guard_files
 from fidicl_jax.predict.corrections import revised
 from fidicl_jax.predict.estimate import estimate_job
-from fidicl_jax.predict.inputs import read_by_class, read_labels
+from fidicl_jax.predict.inputs import plain_number, read_by_class, read_labels
 from fidicl_jax.predict.models import NONE, ModelLoader
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt
@@ -66,6 +66,7 @@ def predict_file(
     layout: str | None = None,
     ensemble_rule: str | None = None,
     length_normalize: bool | None = None,
+    windows: int | None = None,
     tuning: Mapping[str, Any] | None = None,
     threshold: float | Mapping[Any, float | None] | None = None,
     none_label: Any = None,
@@ -139,9 +140,11 @@ def predict_file(
             default, "auto", is the one that the model was trained for, or else the readout.
         template: Jinja over a row's columns, or a file that holds it.
         choices: the classes. The default is the labels in `support`.
-        layout: "paper" or "t5". This and the next two default to what the model records.
+        layout: "paper" or "t5"; for a decoder-only model, "space" or "newline". This and the next
+            two default to what the model records.
         ensemble_rule: how an ensemble joins its passes: "mean-log-prob" or "sum-prob".
         length_normalize: whether a choice's score is the mean over its tokens, not their sum.
+        windows: for "fid" on a decoder-only model, how many groups of shots are cached apart.
         tuning: settings for the methods "finetune" and "t-few", as in `{"steps": 100}`.
         threshold: the probability below which a row gets no label, or one for each class.
         none_label: the label of rows that ought to get none, so that rejecting them is correct.
@@ -190,6 +193,7 @@ def predict_file(
         ensemble_rule=ensemble_rule,
         length_normalize=length_normalize,
         tuning=tuning,
+        windows=plain_number(windows),
         priors=read_by_class(priors),
         threshold=read_by_class(threshold),
     )

@@ -83,7 +83,9 @@ class FitState(NamedTuple):
         """Returns the predictor under `changes` to adjustable arguments, which `asked` includes."""
         old = self.predictor
         # Arguments that wait for a new fit are not checked yet.
-        fixed = {name: getattr(old.settings, name) for name in ("fusion", "layout", "tuning")}
+        fixed = {
+            name: getattr(old.settings, name) for name in ("fusion", "layout", "tuning", "windows")
+        }
         replace(asked, **fixed).check()
         predictor = old.with_decision_rule(asked.threshold, asked.priors)
         if changes.keys() <= {"threshold", "priors", "abstain_label"}:

@@ -85,7 +85,7 @@ class Prompt:
         """Returns a copy whose default instruction is the one that suits the method `fusion`."""
         if self.template is not None:
             return self
-        if fusion in METHODS and METHODS[fusion].shot_bias:
+        if fusion in METHODS and METHODS[fusion].weighs_shots:
             # Every shot would hold every label, and the model copies from the shots.
             return replace(self, listing="")
         if fusion != READOUT:
@@ -223,7 +223,8 @@ class Prompter:
             text = item.fields["text"]
         else:
             text = template.render({**item.fields, "choices": self._worded(choices)}, item.where)
-        ids = self.tokenizer.encode(text)
+        # A T5 reads the same with or without a space, but other models join it to the next word.
+        ids = self.tokenizer.encode(text if template or not text else f" {text}")
         if not ids:
             tally["empty"] += 1
             return None
@@ -277,8 +278,12 @@ class Prompter:
 
     def _closing(self, choices: Sequence[str]) -> list[int]:
         """Returns the tokens after the text: the question and, if they are short, the choices."""
-        prompt, encode = self.prompt, self.tokenizer.encode
+        prompt, cue = self.prompt, self.layout.cue
+
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode(f" {text}")
+
         names = encode(" ".join(f"{prompt.bullet} {name}" for name in self._worded(choices)))
         if prompt.listing and len(names) <= _LISTED_TOKENS:
-            return [*encode(prompt.after), *encode(prompt.listing), *names]
-        return encode(prompt.unlisted or prompt.after)
+            return [*encode(prompt.after), *encode(prompt.listing), *names, *cue]
+        return [*encode(prompt.unlisted or prompt.after), *cue]

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from fidicl_jax.learners import registry
 from fidicl_jax.learners.base import Learner
 from fidicl_jax.learners.tuning import BASELINES, tuning_for
 from fidicl_jax.model.checkpoint import Checkpoint
-from fidicl_jax.model.record import ENSEMBLE_RULES, LAYOUTS
+from fidicl_jax.model.record import CAUSAL_LAYOUTS, ENSEMBLE_RULES, LAYOUTS
 from fidicl_jax.predict.models import Models
 from fidicl_jax.predict.task import FewShotTask
 
@@ -44,16 +44,22 @@ class Settings:
     tuning: Mapping[str, Any] | None = None  # a baseline's settings, where not the paper's
     priors: Mapping[str, float] | str | None = None
     threshold: Threshold = None
+    # It is not in the `repr`, which a run that generates answers is resumed by.
+    windows: int | None = field(default=None, repr=False)
 
     def check(self) -> None:
         """Raises an `InputError` for a bad setting. It needs no model."""
         registry.check_name(str(self.fusion))
         for kind, name, known in (
-            ("layout", self.layout, LAYOUTS),
+            ("layout", self.layout, LAYOUTS + CAUSAL_LAYOUTS),
             ("ensemble rule", self.ensemble_rule, ENSEMBLE_RULES),
         ):
             if name is not None and name not in known:
                 raise unknown(kind, str(name), known)
+        if self.windows is not None and not (
+            self.fusion == "fid" and type(self.windows) is int and self.windows > 0
+        ):
+            raise InputError("windows is a whole number of 1 or more, and needs the fusion fid")
         if self.fusion in BASELINES:
             tuning_for(self.fusion, self.tuning)
         elif self.tuning:
@@ -132,6 +138,7 @@ class Settings:
             layout=str(self.layout),
             ensemble_rule=str(self.ensemble_rule),
             length_normalize=normalize,
+            windows=self.windows,
         )
         if self.fusion == READOUT:
             return registry.make_readout(replace(checkpoint, record=record), sources)

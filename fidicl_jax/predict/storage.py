@@ -120,12 +120,13 @@ def describe(
     newer |= {} if abstain_label is None else {"abstain_label": abstain_label}
     is_newer = newer or any(prompt[name] for name in _NEWER_IN_PROMPT)
     is_newer = is_newer or isinstance(predictor.settings.threshold, Mapping)
+    is_newer = is_newer or bool(predictor.models.t5 and predictor.models.t5.is_causal)
     description = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION if is_newer else 2,
         "model": pins.name,
         "fingerprint": pins.t5 and pins.t5.fingerprint,
-        "settings": asdict(predictor.settings),
+        "settings": {k: v for k, v in asdict(predictor.settings).items() if v or k != "windows"},
         "prompt": {k: v for k, v in prompt.items() if is_newer or k not in _NEWER_IN_PROMPT},
         "classes": task.classes,
         "class_values": class_values or task.classes,

@@ -15,6 +15,14 @@ MAIN, SHOT_CURVE, PERTURBED = (7, 8), (9,), (10, 11)  # the paper's table number
 _SIZES = {"base": "Base", "large": "Large", "xl": "XL", "xxl": "XXL"}
 _SIZE_WORDS = {size: size for size in _SIZES} | {"3b": "xl", "11b": "xxl"}
 _INITS = {"t5_lm": "T5-LM", "t0": "T0", "t0_public": "BigScience T0", "quoted": "(quoted)"}
+_DECODER_ONLY = {  # of Table 12, by the Hub's names, old and new
+    **{
+        f"{owner}gpt2{size}": f"gpt2{size}"
+        for owner in ("", "openai-community/")
+        for size in ("", "-medium", "-large", "-xl")
+    },
+    **{f"EleutherAI/{name}": name for name in ("gpt-neo-2.7B", "gpt-j-6b")},
+}
 _CHECKPOINTS = {
     "bigscience/T0_3B": ("xl", "t0_public", "zero-shot"),
     "bigscience/T0": ("xxl", "t0_public", "zero-shot"),
@@ -41,6 +49,8 @@ class PaperModel(NamedTuple):
     fusion: str
 
     def __str__(self) -> str:
+        if self.size in _DECODER_ONLY.values():
+            return self.size
         return f"{_SIZES[self.size]} {_INITS[self.init]}" if self.size in _SIZES else "baseline"
 
     @property
@@ -62,7 +72,8 @@ class PaperModel(NamedTuple):
 
     def is_checkpoint(self, model: str) -> bool:
         """Returns whether `model` names the published weights behind these figures."""
-        return _CHECKPOINTS.get(model_name(model)) == self[1:]
+        name = model_name(model)
+        return _CHECKPOINTS.get(name) == self[1:] or _DECODER_ONLY.get(name) == self.size
 
 
 BASELINE = PaperModel(7, "none", "none", "majority-or-random")
@@ -76,6 +87,9 @@ def model_name(model: str) -> str:
 
 def nearest(model: str, fusions: Iterable[str], tables: Collection[int]) -> list[PaperModel]:
     """Returns the paper's model that is most like `model`, for each of `fusions` in `tables`."""
+    if own := _DECODER_ONLY.get(model_name(model)):
+        found = [other for other in _figures() if other.size == own and tables == MAIN]
+        return [other for fusion in fusions for other in found if other.fusion == fusion]
     size, init = _size_and_init(model)
     sizes = list(_SIZES)
 

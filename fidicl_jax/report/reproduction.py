@@ -20,6 +20,7 @@ _TITLES = {
     9: "number of shots",
     10: "perturbed shots, Large",
     11: "perturbed shots, XL",
+    12: "decoder-only models",
 }
 _NOT_OFFERED = ("hypert5-prefix", "hypert5-lora")
 
@@ -86,7 +87,8 @@ def tables(study: StudyReport) -> list[PaperTable]:
     main, *others = (_table(number, study) for number in _TITLES)
     known = {row.name for row in main.rows}
     shown = [table for table in others if any(row.name not in known for row in table.filled)]
-    return sorted([main, *shown], key=lambda table: -len(table.filled) / len(table.rows))
+    shown = [main, *shown] if main.filled or not shown else shown
+    return sorted(shown, key=lambda table: -len(table.filled) / len(table.rows))
 
 
 def _table(number: int, study: StudyReport) -> PaperTable:

@@ -68,6 +68,7 @@ class FolderScores:
     def flags(self) -> list[str]:
         """The words that warn a reader wherever this folder is named."""
         conditions = {"sampled": self._sampling, "unfinished": not self.record.finished}
+        conditions["not the published shots"] = "pool" in self.record.identity
         return [flag for flag, holds in conditions.items() if holds]
 
     @cached_property

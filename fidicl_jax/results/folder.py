@@ -41,6 +41,7 @@ class Result(NamedTuple):
     gold: list[int]  # the index of its right choice
     scores: list[list[float]]  # a score for each of its choices
     cut: int = 0  # queries and shots that lost their end to a length limit
+    dropped: int = 0  # shots that some query had no room for, in a decoder-only model's context
 
     @property
     def predictions(self) -> list[int]:
@@ -114,7 +115,10 @@ class ResultFolder:
         """Writes a result's score file, in the subfolder of its seqio task."""
         file = "-".join(map(str, result.cell[2:]))
         path = self.path / "scores" / quote_url(seqio_name, safe="") / f"{file}.json"
-        write_versioned(path, FORMAT_VERSION, result._asdict() | {"cell": result.cell._asdict()})
+        fields = {
+            name: value for name, value in result._asdict().items() if value or name != "dropped"
+        }
+        write_versioned(path, FORMAT_VERSION, fields | {"cell": result.cell._asdict()})
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:

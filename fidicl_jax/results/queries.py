@@ -12,8 +12,8 @@ import pyarrow as pa
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.identity import data_hash
+from fidicl_jax.model.checkpoint import tokenizer_of
 from fidicl_jax.model.files import locate
-from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.results.folder import Cell, EvaluationRecord, Result, ResultFolder
 
 _SCHEMA = pa.schema(
@@ -61,7 +61,7 @@ def read(
 
 def _open_store(record: EvaluationRecord, root: _Name, model: _Name) -> Store:
     try:
-        tokenizer = Tokenizer.from_files(locate(str(model or record.model), cached=True))
+        tokenizer = tokenizer_of(locate(str(model or record.model), cached=True))
     except InputError as error:
         raise InputError(
             f"the queries' text needs the model's tokenizer, but {error}; "

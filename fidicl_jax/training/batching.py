@@ -64,7 +64,7 @@ class Batcher:
 
         The length of a row is a multiple of `tile`.
         """
-        self._settings, self._layout = episodes, layout
+        self._settings, self.layout = episodes, layout
         # Lay out the longest possible episode, and size the largest micro-batch to hold it.
         overlong = Example(np.zeros(1024, np.int32), (0,) * 1024)
         episode = Episode("", [overlong] * episodes.shots, [overlong] * episodes.queries)
@@ -84,7 +84,7 @@ class Batcher:
             round_up(rows, shards),
             length,
             round_up(nodes, step),
-            texts if episodes.method.shot_bias else None,
+            texts if episodes.method.weighs_shots else None,
             longest_target=max(map(len, worst.answers)),
             shards=shards,
         )
@@ -120,7 +120,7 @@ class Batcher:
 
     def alike(self, episodes: Sequence[Episode]) -> Update:
         """A batch for each episode, all of one shape."""
-        laid = lay_out(episodes, self._settings.method, self._layout, 1)
+        laid = lay_out(episodes, self._settings.method, self.layout, 1)
         parts = [EpisodeGroup([one]) for one in laid]
         tried = (([part.batch(shape) for part in parts], shape) for shape in self.shapes)
         batches, shape = next(pair for pair in tried if None not in pair[0])
@@ -148,7 +148,7 @@ class Batcher:
         ]
 
     def _lay_out(self, episodes: Sequence[Episode]) -> list[LaidOut]:
-        return lay_out(episodes, self._settings.method, self._layout, self._settings.loss_group)
+        return lay_out(episodes, self._settings.method, self.layout, self._settings.loss_group)
 
     def _least_parts(self, laid: Sequence[LaidOut]) -> int:
         tokens, nodes = sum(one.tokens for one in laid), sum(one.nodes for one in laid)

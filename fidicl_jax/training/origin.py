@@ -35,6 +35,13 @@ class Origin:
 
     @classmethod
     def of(cls, run: RunConfig) -> "Origin":
+        """Reads it, and checks the method's hooks against its width."""
+        origin = cls._read(run)
+        run.episodes.method.check(origin.shape.d_model)
+        return origin
+
+    @classmethod
+    def _read(cls, run: RunConfig) -> "Origin":
         model, layout = run.model, run.episodes.layout
         if model.pretrained is not None:
             files = locate(model.pretrained, cached=True)

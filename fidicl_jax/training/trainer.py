@@ -16,6 +16,7 @@ from fidicl_jax.training import optimizers
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.config import RunConfig
 from fidicl_jax.training.cost import Work
+from fidicl_jax.training.hooked import recipe_for
 from fidicl_jax.training.params import Params, Skeleton
 from fidicl_jax.training.recipe import Recipe
 from fidicl_jax.training.setup import StepSetup
@@ -42,7 +43,7 @@ class Trainer(StepSetup):
     ) -> None:
         """`memory` is each device's, in bytes. `cpu` sizes the micro-batches for a CPU's caches."""
         sharding.check_divides(model, mesh)
-        self.recipe = recipe = recipe or Recipe()
+        self.recipe = recipe = recipe or recipe_for(run)
         model = replace(model, dropout_rate=run.model.dropout_rate)
         skeleton = recipe.skeleton(model, run.episodes.method)
         trainable, frozen, rate_factors = _split_params(run, skeleton, recipe.rates(skeleton))

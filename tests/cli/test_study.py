@@ -297,7 +297,8 @@ def covered(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "tables"), [("table7", ["7"]), ("shots", ["9"]), ("perturbations", ["10", "11"])]
+    ("name", "tables"),
+    [("table7", ["7"]), ("table8", ["8"]), ("shots", ["9"]), ("perturbations", ["10", "11"])],
 )
 def test_the_studies_cover_the_papers_tables(name, tables):
     rows = {
@@ -311,15 +312,15 @@ def test_the_studies_cover_the_papers_tables(name, tables):
         if row["table"] in tables
     }
     runnable = {row for row in rows if row[1] in (*METHODS, *OTHER_NAMES)}
-    assert len(runnable) > 15
+    assert len(runnable) >= 8
     assert runnable <= set(covered(f"studies/{name}.gin"))
 
 
 def test_the_other_studies_expand():
-    sizes = {"released": 23, "learning_rate": 5, "smoke": 3}
+    sizes = {"released": 23, "learning_rate": 5, "smoke": 3, "table12": 8, "table14": 3}
     assert {name: len(jobs_of(f"studies/{name}.gin")) for name in sizes} == sizes
     shipped = {path.stem for path in gin_files.PACKAGED.glob("studies/*.gin")}
-    assert shipped == {*sizes, "table7", "shots", "perturbations"}
+    assert shipped == {*sizes, "table7", "table8", "shots", "perturbations"}
 
 
 def test_the_smoke_study_survives_a_kill(data_dir, tmp_path):

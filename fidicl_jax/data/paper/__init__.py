@@ -1,7 +1,7 @@
 """Facts from FiD-ICL (Ye et al., ACL 2023).
 
 `tasks.json` has the task lists and support rows of the authors' repository, INK-USC/FiD-ICL.
-`results.csv` has the accuracies, in percent, of the paper's Tables 7 to 11.
+`results.csv` has the accuracies, in percent, of the paper's Tables 7 to 12.
 """
 
 import csv

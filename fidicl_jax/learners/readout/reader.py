@@ -58,8 +58,10 @@ class T5Reader:
 
     def probing_pass(self, example: Example, names: Sequence[Answer]) -> Pass:
         """Returns the pass that scores `names`, and also keeps the states after the probes."""
-        both = self.scoring_pass(example, [*names, *self._probe_ids])
-        return both._replace(num_probes=len(self.probes))
+        scoring = self.scoring_pass(example, names)
+        return scoring._replace(
+            answers=(*scoring.answers, *self._probe_ids), num_probes=len(self.probes)
+        )
 
     def zero_shot(self) -> FusionScorer:
         """Returns a plain scorer of choices, which uses no shots."""
@@ -83,4 +85,7 @@ class T5Reader:
 
     @cached_property
     def _probe_ids(self) -> list[Answer]:
-        return [tuple(self.tokenizer.encode(probe)) for probe in self.probes]
+        return [
+            self.layout.probe_tokens(tuple(self.tokenizer.encode(probe)), ZERO_SHOT)
+            for probe in self.probes
+        ]
