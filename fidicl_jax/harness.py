@@ -130,6 +130,7 @@ class FidiclLM(LM):
     def _fused(self, shots: Shots, queries: dict[str, dict[str, None]]) -> Iterator[Answer]:
         def example(text: str, target: str = "", choices: Sequence[str] = ()) -> Example:
             ids, first, *rest = (tuple(encode(one.strip())) for one in (text, target, *choices))
+            ids = ids or (getattr(self._checkpoint.tokenizer, "first", EOS),)
             return Example(np.array(ids, np.int32), first, tuple(rest))
 
         encode, method = self._checkpoint.tokenizer.encode, self._method if shots else ZERO_SHOT

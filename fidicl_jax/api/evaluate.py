@@ -14,15 +14,19 @@ from fidicl_jax.config.experiment import Experiment, File, as_config
 from fidicl_jax.errors import InputError
 from fidicl_jax.evaluation.evaluate import evaluate_learners
 from fidicl_jax.evaluation.protocol import TRAIN
-from fidicl_jax.fusion.methods import AUTO, METHODS, ZERO_SHOT
+from fidicl_jax.fusion.causal_layout import layout_for
+from fidicl_jax.fusion.methods import AUTO, METHODS, ZERO_SHOT, identity_of
 from fidicl_jax.io import hosts, lock, modules
 from fidicl_jax.io.paths import as_path, is_remote
 from fidicl_jax.io.progress import shown
 from fidicl_jax.learners import registry
+from fidicl_jax.learners.causal import causal_method
 from fidicl_jax.model import runtime
+from fidicl_jax.model.causal_tokenizer import CausalTokenizer
 from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer, load_width
 from fidicl_jax.model.loading import open_model
 from fidicl_jax.model.record import Record
+from fidicl_jax.model.tokenizer import Tokenizer
 from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.results.loading import Results
 
@@ -158,10 +162,7 @@ def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> li
     """Opens the store, the model and the learners, and returns the rows of the result table."""
     settings, protocol, data = config.evaluation, config.protocol, config.data
     tokenizer = loaded.tokenizer if loaded else load_tokenizer(settings.model)
-    with modules.lock:
-        data.find_methods(settings.fusions)
-        for method in (METHODS[name] for name in settings.fusions if name in METHODS):
-            method.check(loaded.model.config.d_model if loaded else load_width(settings.model))
+    _check_methods(config, tokenizer, loaded)
     # The store comes first, so that a mistyped task is refused before the weights download.
     store = replace(data, pools=protocol.pool == TRAIN).open_store(
         tokenizer,
@@ -183,6 +184,24 @@ def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> li
         names = [_resolve(name, checkpoint, config) for name in settings.fusions]
         learners = registry.make_learners(checkpoint, names, tunings=config.tunings())
     return evaluate_learners(checkpoint, learners, store, protocol, output)
+
+
+def _check_methods(config: Experiment, tokenizer: Tokenizer, loaded: Checkpoint | None) -> None:
+    """Refuses what does not suit the model, before any data is read."""
+    settings, is_causal = config.evaluation, isinstance(tokenizer, CausalTokenizer)
+    if settings.layout:
+        layout_for(settings.layout, tokenizer)
+    if settings.windows and not (is_causal and "fid" in settings.fusions):
+        raise InputError("--windows is for the fusion fid, on a decoder-only model")
+    with modules.lock:
+        config.data.find_methods(settings.fusions)
+        for method in (METHODS[name] for name in settings.fusions if name in METHODS):
+            if is_causal:
+                causal_method(method.name, None)
+            elif identity_of(method):
+                width = loaded.model.config.d_model if loaded else load_width(settings.model)
+                for count in config.protocol.shots:
+                    method.check(width, count)
 
 
 def _resolve(name: str, checkpoint: Checkpoint, config: Experiment) -> str:

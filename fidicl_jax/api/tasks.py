@@ -10,9 +10,10 @@ from fidicl_jax.config.experiment import Experiment
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown, warn
-from fidicl_jax.fusion.causal_layout import layout_for
+from fidicl_jax.fusion.causal_layout import CausalLayout, layout_for
 from fidicl_jax.fusion.layout import Arrangement
 from fidicl_jax.fusion.methods import get_method
+from fidicl_jax.learners.causal import causal_method
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
 from fidicl_jax.model.record import Record
@@ -65,6 +66,7 @@ def show_task(
             raise unknown(f"split of {task.name}", split, source.splits)
         layout_name = config.evaluation.layout or Record.from_files(locate(model)).layout
         layout = layout_for(layout_name, tokenizer)
+        method = causal_method(fusion, None) if isinstance(layout, CausalLayout) else method
         rendered = ((row, text) for row, texts in source.texts(split) for text in texts)
         with hub.Pins(revisions=config.data.revisions).in_use():
             first = list(islice(rendered, rows))
@@ -88,7 +90,7 @@ def show_task(
 
 def build_tasks(
     config: Experiment,
-    wanted: Iterable[tuple[str, Sequence[str], bool]] | None = None,
+    wanted: Iterable[tuple[str, Sequence[str], bool, bool]] | None = None,
     *,
     model: str | None = None,
     refresh: bool = False,
@@ -97,8 +99,8 @@ def build_tasks(
     """Checks tasks against their sources, and tokenises what the store lacks or has outdated.
 
     Args:
-        wanted: triples of a model, its tasks and mixtures, and whether absent ones may be skipped.
-            By default, what the config's training run reads.
+        wanted: for each model, its tasks and mixtures, whether absent ones may be skipped, and
+            whether they are for `Protocol.pool`. By default, what the config's training run reads.
         model: whose tokenizer to use for all of them. No weights are fetched.
         refresh: move to the latest commits of the Hub's data sets.
         publish: a folder or a bucket to copy the store to.
@@ -116,21 +118,24 @@ def build_tasks(
     if wanted is None:
         run = config.run_config()
         own = run.model.pretrained or run.model.tokenizer
-        wanted = [(own, config.training_tasks(), run.training.skip_absent)]
-    skip_absent, groups = False, dict[str, tuple[Tokenizer, list[str]]]()
-    for own, names, may_skip in wanted:
+        wanted = [(own, config.training_tasks(), run.training.skip_absent, False)]
+    skip_absent, groups = False, dict[tuple[str, bool], tuple[Tokenizer, list[str]]]()
+    for own, names, may_skip, pools in wanted:
         tokenizer = load_tokenizer(model or own)
-        _, group = groups.setdefault(tokenizer.fingerprint, (tokenizer, []))
+        _, group = groups.setdefault(
+            (tokenizer.fingerprint, config.data.pools or pools), (tokenizer, [])
+        )
         group += [name for name in dict.fromkeys(names) if name not in group]
         skip_absent |= may_skip
     data = replace(config.data, workers=config.data.workers or min(os.cpu_count() or 1, 16))
     built = []
-    for tokenizer, names in groups.values():
+    for (_, has_pools), (tokenizer, names) in groups.items():
+        data = replace(data, pools=has_pools)
         store = data.build_store(tokenizer, names, skip_absent=skip_absent, refresh=refresh)
         for name in names:
             if absent := store.select(name).absent:
                 warn(f"{name} was built without {', '.join(absent)}")
         if publish:
-            transfer.publish(store, names, publish)
+            transfer.publish(store, names, data.within(publish))
         built.append((store, names))
     return built

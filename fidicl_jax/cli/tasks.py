@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--split", help="default: the first that the store would hold")
     show.add_argument("--rows", type=options.positive, default=3, metavar="N")
     show.add_argument("--fusion", default="fid", help="whose tokens to show (default: fid)")
-    show.add_argument("--layout", help="paper or t5 (default: the checkpoint's)")
+    show.add_argument("--layout", help="paper, t5, space or newline (default: the model's)")
     add, default = build.add_argument, "default: all that the --gin_file run or study reads"
     add("--tasks", "--mixture", type=options.names, metavar="NAMES", help=default)
     add("--publish", metavar="URL", help="copy the store to a folder or a bucket")
@@ -62,8 +62,9 @@ def _show(args: argparse.Namespace) -> None:
 
 def _build(args: argparse.Namespace) -> None:
     config, wanted = options.config(args, "data", "training", "protocol"), None
+    is_pool = config.protocol.pool == "train"
     if args.tasks:
-        wanted = [(config.evaluation.model, args.tasks, bool(args.skip_absent))]
+        wanted = [(config.evaluation.model, args.tasks, bool(args.skip_absent), is_pool)]
     elif config.study.runs:
         wanted = list(tasks_by_model(config))
     elif not args.gin_file:

@@ -16,7 +16,7 @@ from fidicl_jax.data import provenance, transfer
 from fidicl_jax.data.mirror import mirror, using_mirror
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
-from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES, identity_of
+from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES, REPLACEABLE, identity_of
 from fidicl_jax.io import modules
 from fidicl_jax.io.checked import Checked, Count
 from fidicl_jax.io.identity import key_of
@@ -94,7 +94,7 @@ class Data(Checked):
     def find_methods(self, names: Sequence[str | None]) -> None:
         """Loads the modules if one of these methods is not built in. Tasks alone can wait."""
         built_in = [name for name in names if name in METHODS and not identity_of(METHODS[name])]
-        if set(names) - {None, *built_in, *OTHER_NAMES}:
+        if set(names) - ({None, *built_in, *OTHER_NAMES} - REPLACEABLE):
             self.load_modules()
 
     def load_modules(self) -> list[bytes]:
@@ -126,7 +126,7 @@ class Data(Checked):
                 "build the store with it first: fidicl tasks build --revision"
             )
         if self.store and remote:
-            url = f"{self.store.rstrip('/')}/{_POOLS}" if self.pools else self.store
+            url = self.within(self.store)
             store = Store(cache_dir() / "copies" / key_of(url), tokenizer)
             transfer.fetch(url, store, names)
             return store
@@ -174,11 +174,14 @@ class Data(Checked):
         """`data_dir`, or else $FIDICL_DATA_DIR. With neither, rows come from the Hub."""
         return self.data_dir or os.environ.get("FIDICL_DATA_DIR") or None
 
+    def within(self, store: str) -> str:
+        """Returns the folder or URL that these settings use of a store."""
+        return f"{store.rstrip('/')}/{_POOLS}" if self.pools else store
+
     def _local_store(self, tokenizer: Tokenizer) -> Store:
         # A store has one version of a task, so each source of data has its own by default.
         name = key_of(os.path.realpath(self.mirror))[:12] if self.mirror else "hub"
-        root = Path(self.store or cache_dir() / "stores" / name)
-        return Store(root / _POOLS if self.pools else root, tokenizer)
+        return Store(Path(self.within(str(self.store or cache_dir() / "stores" / name))), tokenizer)
 
     def _mark(self) -> str:
         """Returns a hash of the settings, code and mirror behind the tasks. It runs the modules."""

@@ -38,6 +38,8 @@ class CellPlan:
             ]:
                 self._skip("tasks with no train split to draw from", task.dataset)
                 self.tasks.remove(task)
+        elif any(task.support_sets and TRAIN in task.splits for task in self.tasks):
+            raise InputError(f"{store.root} was built for --pool train; name the folder above it")
         self.cells: list[tuple[StoredTask, Cell]] = []
         for task in self.tasks:
             self._add(TaskData(store, task), fusions)

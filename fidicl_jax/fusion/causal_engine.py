@@ -44,9 +44,9 @@ def lay_out_windows(arrangement: Arrangement, number: int) -> Windows:
     layout, shots = arrangement.layout, arrangement.cached[number]
     assert isinstance(layout, CausalLayout)
     classes = [0] if arrangement.method.pass_per_shot else arrangement.shot_classes
-    sizes, room = np.array([len(shot) for shot in shots]), layout.tokenizer.context - 2
+    sizes = np.array([len(shot) for shot in shots])
     dealt = layout.windows(sizes.tolist(), classes, arrangement.method.windows)
-    kept = [np.array(one)[np.cumsum(sizes[one]) <= room] for one in dealt]
+    kept = [np.array(one, int) for one in dealt]
     last = 1 + max(sizes[one].sum() for one in kept)
     found = Windows([], [], np.full(len(shots), _NEVER))
     for one in kept:

@@ -70,16 +70,20 @@ class CausalLayout(Layout):
     ) -> list[list[int]]:
         """Deals the shots, of these sizes, to `count` windows, each class evenly.
 
-        By default, there are as few as leave a quarter of the context to the query.
+        By default, there are as few as leave a quarter of the context to the query. Several windows
+        end at one position, so any shot that would take more than that is left out.
         """
-        room = self.tokenizer.context - min(self.tokenizer.context // 4, _MOST_INPUT) - 1
+        context = self.tokenizer.context
+        room = context - 2 if count == 1 else context - min(context // 4, _MOST_INPUT) - 1
         first: dict[Hashable, int] = {}
         order = np.argsort([first.setdefault(one, len(first)) for one in classes], kind="stable")
-        tried = min(count or -(-sum(sizes) // room), len(sizes))
+        order = order[np.array(sizes)[order] <= room]
+        tried = max(1, min(count or -(-sum(sizes[n] for n in order) // room), len(order)))
         while True:
             dealt = [sorted(order[start::tried].tolist()) for start in range(tried)]
-            if count or all(len(one) == 1 or sum(sizes[n] for n in one) <= room for one in dealt):
-                return dealt
+            kept = [one[: (np.cumsum([sizes[n] for n in one]) <= room).sum()] for one in dealt]
+            if count or kept == dealt:
+                return kept
             tried += 1
 
 

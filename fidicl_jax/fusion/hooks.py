@@ -75,7 +75,7 @@ def nested(paths: list[Path], flat: Mapping[str, Any]) -> dict[Any, Any]:
 def module_params(memory: Any, embed: int) -> Mapping[Any, Any]:
     """Returns a memory module's starting values, which are the same every time."""
     if isinstance(memory, linen.Module):
-        return memory.init(jax.random.key(0), *example_tokens(embed)).get("params", {})
+        return memory.init(jax.random.key(0), *example_tokens(embed, 16)).get("params", {})
     return nnx.to_pure_dict(nnx.state(memory(embed, nnx.Rngs(0)), nnx.Param))
 
 
@@ -88,11 +88,12 @@ def run_module(
         found: Any = memory.apply({"params": params}, states, tokens)
     else:
         # The compiler drops the starting values, but keeps any constants beside them.
-        graph, own, rest = nnx.split(memory(embed, nnx.Rngs(0)), nnx.Param, ...)
+        parts: Any = nnx.split(memory(embed, nnx.Rngs(0)), nnx.Param, ...)
+        graph, own, rest = parts
         nnx.replace_by_pure_dict(own, dict(params))
         found = nnx.merge(graph, own, rest)(states, tokens)
     if not isinstance(found, tuple):
-        shape: Any = np.shape(found)
+        shape = np.shape(found)
         if len(shape) == 3 and shape[0] == tokens.shots:
             found = jax.lax.collapse(found, 0, 2), jnp.arange(shape[0]).repeat(shape[1])
         elif shape == states.shape:
@@ -115,9 +116,9 @@ def run_module(
     return Slots(jnp.where(shot[:, None] == NONE, 0, found[0]), shot)
 
 
-def example_tokens(embed: int) -> tuple[Float[Array, "tokens embed"], Tokens]:
-    shot = jnp.array([*np.arange(3).repeat(7), NONE, NONE])
-    return jnp.ones((len(shot), embed)), Tokens(shot, jnp.arange(len(shot)) % 7 > 4, 3)
+def example_tokens(embed: int, shots: int) -> tuple[Float[Array, "tokens embed"], Tokens]:
+    shot = jnp.array(np.append(np.arange(shots).repeat(7), [NONE, NONE]))
+    return jnp.ones((len(shot), embed)), Tokens(shot, jnp.arange(len(shot)) % 7 > 4, shots)
 
 
 def check_traces(hook: str, name: str, call: Callable[[], object]) -> None:

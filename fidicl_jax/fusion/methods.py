@@ -122,9 +122,9 @@ class Method:
             )
         return loss
 
-    def check(self, embed: int) -> None:
-        """Raises an `InputError` that names a hook with a wrong shape, or that cannot be traced."""
-        if not identity_of(self):
+    def check(self, embed: int, count: int) -> None:
+        """Names a hook that, for so many shots, gives a wrong shape or cannot be traced."""
+        if not (count and identity_of(self)):
             return
         hooks.check_traces(
             "params" if self.memory is None else "memory or params",
@@ -134,7 +134,7 @@ class Method:
         params = self.initial(embed)
 
         def call(hook: str) -> object:
-            states, tokens = hooks.example_tokens(embed)
+            states, tokens = hooks.example_tokens(embed, count)
             own, means = jax.tree.map(jnp.array, params), states[: tokens.shots]
             shots = Shots(means, jnp.eye(len(means), dtype=bool))
             if hook in ("shot_bias", "select"):
@@ -169,14 +169,15 @@ METHODS = {
 }
 ZERO_SHOT = METHODS["zero-shot"]
 _BUILT_IN = dict(METHODS)
-_FREE_IN_0_1 = {"fid-retrieved", "fid-compressed"}  # so a user's method may still take them
+# Programs for version 0.1.0 may use these names for methods of their own.
+REPLACEABLE = {"fid-retrieved", "fid-compressed"}
 
 
 def check_new_name(name: str) -> None:
     """Raises an `InputError` unless a user's method or learner may have this name."""
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9-]*", name)):
         raise InputError(f"a method's name has only a-z, digits and hyphens, unlike {quote(name)}")
-    if name in {*_BUILT_IN, *OTHER_NAMES} - _FREE_IN_0_1:
+    if name in {*_BUILT_IN, *OTHER_NAMES} - REPLACEABLE:
         raise InputError(f"there is already a method named {name}, which is built in")
 
 
@@ -234,6 +235,8 @@ def add_method(
         raise InputError(
             f"{name}: only a shot_bias reads params, or a select or an aux_loss, and it has none"
         )
+    if name in REPLACEABLE:
+        modules.on_unload(lambda: METHODS.update({name: _BUILT_IN[name]}))
     modules.register(METHODS, name, Method(name, shots, pass_per_shot, params=params, **given))
 
 

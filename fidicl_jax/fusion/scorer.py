@@ -59,7 +59,6 @@ class Fusion:
 
 def own_params(checkpoint: Checkpoint, method: Method) -> dict[str, np.ndarray]:
     """Returns the method's parameters: the checkpoint's if trained for it, or else initial ones."""
-    method.check(checkpoint.model.config.d_model)
     initial = method.initial(checkpoint.model.config.d_model)
     if checkpoint.record.fusion != method.name:
         return initial

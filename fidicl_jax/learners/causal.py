@@ -47,6 +47,12 @@ class CausalLearner(FusionLearner):
             )
         return super().fit(supports._replace(tokenize=lambda: shots), state)
 
+    def count_cuts(self, shots: Sequence[Example], queries: Sequence[Example]) -> int:
+        limits = self.layout.query_input, self.layout.answer
+        sizes = [(len(shot.input), len(shot.target)) for shot in shots]
+        sizes += [(len(query.input), max(map(len, query.choices))) for query in queries]
+        return sum(text > limits[0] or answer > limits[1] for text, answer in sizes)
+
     def count_dropped(self, shots: Sequence[Example], queries: Sequence[Example]) -> int:
         assert isinstance(self.layout, CausalLayout)
         arranged, context = (

@@ -30,7 +30,9 @@ class FusionLearner(Fusion, Learner):
     learns_from_scores = False
 
     def fit(self, supports: SupportSet, state: State) -> Fitted:
-        return FittedFusion(self([] if self.method is ZERO_SHOT else supports.tokenize()))
+        shots = [] if self.method is ZERO_SHOT else supports.tokenize()
+        self.method.check(self.engine.model.config.d_model, len(shots))
+        return FittedFusion(self(shots))
 
     def count_cuts(self, shots: Sequence[Example], queries: Sequence[Example]) -> int:
         most_input, most_target = self.layout.shot_input, self.layout.shot_target

@@ -131,9 +131,8 @@ def tokenizer_of(files: CheckpointFiles) -> Tokenizer:
 
 
 def load_width(name: str | Path) -> int:
-    """Returns the width of a checkpoint's states, without fetching its weights."""
-    files = locate(name, cached=True)
-    return (read_causal_config(files) if is_causal(files) else read_config(files)[0]).d_model
+    """Returns the width of a T5's states, without fetching its weights."""
+    return read_config(locate(name, cached=True))[0].d_model
 
 
 def export_checkpoint(checkpoint: Checkpoint, folder: str | Path) -> None:

@@ -85,10 +85,15 @@ def model_name(model: str) -> str:
     return f"{cached[1]}/{cached[2]}" if cached else model
 
 
+def has(model: str) -> bool:
+    """Returns whether the paper has figures for this decoder-only model."""
+    return model_name(model) in _DECODER_ONLY
+
+
 def nearest(model: str, fusions: Iterable[str], tables: Collection[int]) -> list[PaperModel]:
     """Returns the paper's model that is most like `model`, for each of `fusions` in `tables`."""
-    if own := _DECODER_ONLY.get(model_name(model)):
-        found = [other for other in _figures() if other.size == own and tables == MAIN]
+    if tables == MAIN and (own := _DECODER_ONLY.get(model_name(model))):
+        found = [other for other in _figures() if other.size == own]
         return [other for fusion in fusions for other in found if other.fusion == fusion]
     size, init = _size_and_init(model)
     sizes = list(_SIZES)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
+from fidicl_jax.model.record import CAUSAL_LAYOUTS
 from fidicl_jax.report import intervals, published
 from fidicl_jax.report.intervals import Estimate
 from fidicl_jax.report.scores import Coverage, FolderScores, in_order, same_checkpoint, tasks_of
@@ -112,6 +113,8 @@ def _paper_rows(members: _Members, columns: Sequence[TaskColumn]) -> Iterator[Ac
     models = [
         model
         for run, setting in members
+        if run.record.identity.get("layout") not in CAUSAL_LAYOUTS
+        or published.has(run.record.model)
         # The paper's own method is the yardstick for any that it did not try.
         for model in published.nearest(run.record.model, [setting.fusion], published.MAIN)
         or published.nearest(run.record.model, ["fid"], published.MAIN)

@@ -96,11 +96,11 @@ def expand(config: Experiment, only: str | None = None) -> dict[str, PlannedRun]
     return runs
 
 
-def tasks_by_model(config: Experiment) -> Iterator[tuple[str, Sequence[str], bool]]:
+def tasks_by_model(config: Experiment) -> Iterator[tuple[str, Sequence[str], bool, bool]]:
     """Yields what to build for each command of a study.
 
-    Each item is the model whose tokenizer the command uses, the tasks that it reads, and whether
-    it may go on without those whose data is absent.
+    Each item is the model whose tokenizer the command uses, the tasks that it reads, whether it
+    may go on without those whose data is absent, and whether it draws shots from train splits.
     """
     runs = expand(config)
     for run in runs.values():
@@ -111,7 +111,12 @@ def tasks_by_model(config: Experiment) -> Iterator[tuple[str, Sequence[str], boo
         model = next(filter(None, map(ancestor.record.settings.get, names)))
         for command, own in run.configs.items():
             section = own.training if command == TRAIN else own.protocol
-            yield model, run.tasks(command), section.skip_absent
+            yield (
+                model,
+                run.tasks(command),
+                section.skip_absent,
+                command != TRAIN and own.protocol.pool == "train",
+            )
 
 
 def _in_order(wanted: Sequence[str], defined: Mapping[str, Run]) -> list[str]:

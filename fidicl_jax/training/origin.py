@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.model.config import T5Config
-from fidicl_jax.model.files import locate
+from fidicl_jax.model.files import is_causal, locate
 from fidicl_jax.model.hf_config import read_config
 from fidicl_jax.model.record import Record
 from fidicl_jax.model.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class Origin:
     def of(cls, run: RunConfig) -> "Origin":
         """Reads it, and checks the method's hooks against its width."""
         origin = cls._read(run)
-        run.episodes.method.check(origin.shape.d_model)
+        run.episodes.method.check(origin.shape.d_model, run.episodes.shots)
         return origin
 
     @classmethod
@@ -53,7 +53,9 @@ class Origin:
             tokenizer = Tokenizer.from_files(files)
             return cls(shape, tokenizer, layout or _layout(Record.from_files(files), run))
         assert model.shape
-        tokenizer = Tokenizer.from_files(locate(model.tokenizer, cached=True))
+        if is_causal(files := locate(model.tokenizer, cached=True)):
+            raise InputError(f"Model.tokenizer must be a T5's, and {files.name} is decoder-only")
+        tokenizer = Tokenizer.from_files(files)
         if bad := [name for name in _SIZES if getattr(model.shape, name) < 1]:
             raise InputError(f"T5Config.{bad[0]} must be 1 or more")
         if model.shape.vocab_size < tokenizer.size:

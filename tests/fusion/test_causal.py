@@ -1,8 +1,6 @@
 """Decoder-only models, against transformers with no cache and a mask written out by hand."""
 
-import functools
 import json
-import operator
 import shutil
 from dataclasses import replace
 
@@ -140,6 +138,8 @@ def test_shots_are_dropped_whole_for_each_query_and_windows_keep_them(gpt2_folde
     concat, fid = (registry.make_learner(name, checkpoint) for name in ("concat", "fid"))
     assert concat.count_dropped(shots, [short]) == (ends > 124).sum() > 0
     assert (fid.count_dropped(shots, [short]), fid.count_cuts(shots, [short, long])) == (0, 1)
+    assert fid.count_dropped([*shots, long], [short]) == 1
+    assert fid.count_cuts([], [replace(short, choices=((5,), (11, 257) * 9))]) == 1
 
 
 @given(
@@ -149,11 +149,13 @@ def test_shots_are_dropped_whole_for_each_query_and_windows_keep_them(gpt2_folde
 def test_windows_hold_every_shot_once_and_each_class_evenly(layout, shots, count):
     sizes, classes = zip(*shots, strict=True)
     dealt = layout.windows(sizes, classes, count)
-    assert sorted(functools.reduce(operator.iadd, dealt, [])) == list(range(len(shots)))
-    for label in set(classes):
-        assert np.ptp([sum(classes[n] == label for n in window) for window in dealt]) <= 1
-    assert count or all(len(w) == 1 or sum(sizes[n] for n in w) <= 96 for w in dealt)
-    assert not count or len(dealt) == min(count, len(shots))
+    held, room = sorted(n for window in dealt for n in window), 126 if count == 1 else 95
+    assert len(set(held)) == len(held) and len(dealt) <= (count or len(shots))
+    assert all(sum(sizes[n] for n in window) <= room for window in dealt)
+    if not count:
+        assert held == [n for n, size in enumerate(sizes) if size <= room]
+        for label in set(classes):
+            assert np.ptp([sum(classes[n] == label for n in window) for window in dealt]) <= 1
 
 
 @pytest.fixture(scope="module")

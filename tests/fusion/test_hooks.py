@@ -98,6 +98,13 @@ def test_training_scores_as_the_cache_does(checkpoint, name):
     assert aux == (2 * marked if name == "own" else 0)
 
 
+def test_hooks_are_checked_with_as_many_shots_as_they_will_get():
+    fi.add_method("own", select=lambda _, shots, query: jax.lax.top_k(shots.states @ query, 8)[1])
+    METHODS["own"].check(32, 16)
+    with pytest.raises(fi.InputError, match="select of own"):
+        METHODS["own"].check(32, 4)
+
+
 def test_the_two_shipped_methods_do_not_grow_with_the_shots(checkpoint):
     many = draw(40, 2)
     full, small = (make_learner(n, checkpoint)(many).memories[0] for n in ("fid", "fid-compressed"))
