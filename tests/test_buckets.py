@@ -84,7 +84,7 @@ def test_files_are_fetched_once_and_again_after_an_export(model, checkpoint, mon
     spy(monkeypatch, "get_file", fetched.append)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(load_tokenizer, [model] * 4))
-    assert fetched == ["spiece.model"]
+    assert fetched == ["config.json", "spiece.model"]
     loaded = load_checkpoint(f"{model}/")
     assert (loaded.name, loaded.fingerprint) == (model, checkpoint.fingerprint)
     assert len(fetched) == len(set(fetched)) == 4

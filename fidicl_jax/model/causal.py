@@ -1,7 +1,6 @@
 """One decoder-only transformer for the GPT-2 and Llama families, for inference."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,26 +11,12 @@ from jaxtyping import Array, Float, Int
 
 from fidicl_jax.model import sharding
 from fidicl_jax.model.attention import Heads, KeysValues, product
-from fidicl_jax.model.config import T5Config
+from fidicl_jax.model.config import CausalConfig
 from fidicl_jax.model.t5 import ACTIVATIONS, States, dense
 from fidicl_jax.model.weights import Slot
 
 # From a layer's queries, keys and values, and its part of a cache, to what the queries read.
 Attend = Callable[[Heads, Heads, Heads, Any], Heads]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CausalConfig(T5Config):
-    """Its one stack counts as a T5's encoder, so that the planner can size its batches."""
-
-    kind: str
-    context: int  # positions
-    key_heads: int  # each serves a group of the queries' heads
-    frequencies: tuple[float, ...] = ()  # of rotary positions; without them, there is a table
-
-    @property
-    def is_gpt2(self) -> bool:
-        return self.kind == "gpt2"
 
 
 def _param(axes: tuple[str, ...], *shape: int) -> nnx.Param:

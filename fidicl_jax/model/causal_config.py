@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
 from fidicl_jax.errors import InputError, quote
-from fidicl_jax.model.causal import CausalConfig
-from fidicl_jax.model.config import Activation
+from fidicl_jax.model.config import Activation, CausalConfig
 from fidicl_jax.model.files import CONFIG, CheckpointFiles, read_json, reading
 
 # Settings that would change the computation, with the one value of each that is implemented.

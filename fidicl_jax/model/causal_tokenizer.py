@@ -8,7 +8,7 @@ import tokenizers
 
 from fidicl_jax.errors import InputError
 from fidicl_jax.model.causal_config import read_causal_config
-from fidicl_jax.model.files import CONFIG, CheckpointFiles, read_json, reading
+from fidicl_jax.model.files import CONFIG, CheckpointFiles, is_causal, read_json, reading
 from fidicl_jax.model.tokenizer import TOKENIZER_JSON, Tokenizer
 
 
@@ -64,3 +64,8 @@ class CausalTokenizer(Tokenizer):
 
     def unknown_share(self, text: str) -> float:
         return 0.0
+
+
+def tokenizer_of(files: CheckpointFiles) -> Tokenizer:
+    """Loads the tokenizer of either kind of model. It does not import JAX."""
+    return (CausalTokenizer if is_causal(files) else Tokenizer).from_files(files)

@@ -23,10 +23,11 @@ from fidicl_jax.io import hosts
 from fidicl_jax.io.identity import text_of
 from fidicl_jax.io.paths import as_path, copy_file, is_remote, make_folder, remove, stamps
 from fidicl_jax.model import runtime, sharding, weights
-from fidicl_jax.model.causal import CausalConfig, CausalLM
+from fidicl_jax.model.causal import CausalLM
 from fidicl_jax.model.causal_config import read_causal_config
-from fidicl_jax.model.causal_tokenizer import CausalTokenizer
-from fidicl_jax.model.files import CONFIG, CheckpointFiles, is_causal, locate
+from fidicl_jax.model.causal_tokenizer import tokenizer_of
+from fidicl_jax.model.config import CausalConfig
+from fidicl_jax.model.files import CONFIG, is_causal, locate
 from fidicl_jax.model.hf_config import read_config, write_config
 from fidicl_jax.model.method_file import METHOD_FILE, read_params, write_params
 from fidicl_jax.model.record import RECORD, Record
@@ -124,10 +125,6 @@ def load_checkpoint(
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """Loads a checkpoint's tokenizer, without fetching its weights."""
     return tokenizer_of(locate(name))
-
-
-def tokenizer_of(files: CheckpointFiles) -> Tokenizer:
-    return (CausalTokenizer if is_causal(files) else Tokenizer).from_files(files)
 
 
 def load_width(name: str | Path) -> int:

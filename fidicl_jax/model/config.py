@@ -1,4 +1,4 @@
-"""The shape of a T5."""
+"""The shapes of a T5 and of a decoder-only model."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -48,3 +48,17 @@ class T5Config:
     def layer_weights(self) -> int:
         """The number of weights in the matrices of one layer of the encoder."""
         return self.d_model * (4 * self.d_heads + (2 + self.gated) * self.d_ff)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalConfig(T5Config):
+    """Its one stack counts as a T5's encoder, so that the planner can size its batches."""
+
+    kind: str
+    context: int  # positions
+    key_heads: int  # each serves a group of the queries' heads
+    frequencies: tuple[float, ...] = ()  # of rotary positions; without them, there is a table
+
+    @property
+    def is_gpt2(self) -> bool:
+        return self.kind == "gpt2"

@@ -12,7 +12,7 @@ import pyarrow as pa
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.identity import data_hash
-from fidicl_jax.model.checkpoint import tokenizer_of
+from fidicl_jax.model.causal_tokenizer import tokenizer_of
 from fidicl_jax.model.files import locate
 from fidicl_jax.results.folder import Cell, EvaluationRecord, Result, ResultFolder
 

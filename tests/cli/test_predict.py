@@ -54,7 +54,17 @@ def write_rows(name, *rows):
 def test_rows_keep_their_order_and_columns(predict):
     out, err = predict(f"{FILES} --output out.jsonl")
     first, empty, last = rows()
-    assert list(first) == ["id", "text", "label", "prediction", "scores", "probabilities"]
+    assert list(first) == [
+        "id",
+        "text",
+        "label",
+        "prediction",
+        "scores",
+        "probabilities",
+        "confidence",
+        "runner_up",
+        "reason",
+    ]
     assert [row["id"] for row in rows()] == ["01", "02", "03"]
     assert (first["prediction"], empty["prediction"], last["prediction"]) == ("good", None, "bad")
     assert sum(first["probabilities"].values()) == pytest.approx(1)

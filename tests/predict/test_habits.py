@@ -81,7 +81,8 @@ def test_unlabelled_rows_are_left_out_and_keep_their_numbers(classifier, expecte
     np.testing.assert_array_equal(classifier.predict_proba(QUERIES), expected)
     assert classifier.score(texts, labels) == 1
     loaded = FewShotClassifier.load(tmp_path, dtype="float32")
-    (shots,) = loaded.partial_fit(["w", "Lovely"], [None, "good"]).explain(QUERIES[:1], 7)
+    loaded.partial_fit(["w", "Lovely"], [None, "good"])
+    shots = [s for which in (False, True) for s in loaded.explain(QUERIES, 7, runner_up=which)[0]]
     numbered = {**dict(enumerate(TEXTS, 3)), 10: "Lovely"}
     assert {shot["shot"]: shot["text"] for shot in shots} == numbered
 
@@ -98,7 +99,8 @@ def test_labels_come_back_as_given(tiny_folder):
     labels = [" billing"] * 3 + ["Tech \n"] * 3
     classifier = pickle.loads(pickle.dumps(fitted(tiny_folder, labels)))
     assert accuracy_score(labels, classifier.predict(TEXTS)) == 1
-    assert {shot["label"] for shot in classifier.explain(QUERIES, 6)[0]} == set(labels)
+    shown = (classifier.explain(QUERIES, runner_up=which)[0][0] for which in (False, True))
+    assert {shot["label"] for shot in shown} == set(labels)
     assert set(classifier.self_check_.recall) == set(labels)
     assert classifier.partial_fit(["More"], ["billing"]).classes_.tolist() == sorted({*labels})
 

@@ -144,6 +144,6 @@ def test_list_show_and_build_from_python(tiny_folder, capsys):
     assert "p3_train" in list_mixtures(config) and list_tasks(config, "own") == {"own": "own"}
     ((title, lines),) = show_task(config, "own")
     assert title == "own, train, row 0" and ("as a query", "Hot soup </s>") in lines
-    ((store, names),) = build_tasks(config, [(str(tiny_folder), ["own"], False)] * 2)
+    ((store, names),) = build_tasks(config, [(str(tiny_folder), ["own"], False, False)] * 2)
     assert names == ["own"] and store.select("own").summary() == "1 tasks, 1 rows, 0 skipped"
     assert capsys.readouterr() == ("", "")

@@ -52,20 +52,24 @@ def test_it_parses_and_its_step_traces(checkpoint, name):
     trainer = Trainer(run, shape, layout, mesh, jnp.dtype("bfloat16"), 32 << 30)
     # Files that differ only in their starting weights, data or schedule have the same program.
     key = shape, trainer.batcher.largest, trainer.remat, tuple(run.model.frozen), run.optimizer.name
-    key += (run.episodes.method.shot_bias,)
+    key += (run.episodes.method.shot_bias, run.episodes.method.select, run.episodes.method.memory)
     if key not in traced:
-        traced[key] = trainer.step.trace(build_batch([], trainer.batcher.largest))[0].out_info
+        batch = build_batch([], trainer.batcher.largest)
+        if run.episodes.method.needs_whole_episodes:
+            batch = trainer.recipe.shapes(trainer, ())[0]
+        traced[key] = trainer.step.trace(batch)[0].out_info
     grads, metrics = traced[key]
     assert metrics["loss"].shape == ()
     size = sum(leaf.size for leaf in jax.tree.leaves((grads, trainer.step.abstract.frozen)))
-    own = len(run.episodes.method.initial(shape.d_model))
+    own = sum(value.size for value in run.episodes.method.initial(shape.d_model).values())
     assert size - own == PARAMETERS.get(shape.d_model, size - own)
 
 
 def test_each_trained_model_of_the_paper_has_a_run_file():
     rows = csv.DictReader(paper.RESULTS.read_text().splitlines())
     for size, init, method in {(row["size"], row["init"], row["method"]) for row in rows}:
-        if method in ("concat", "fid", "ensemble", "fid_pairwise", "fid_ensemble"):
+        is_trained = init != "public"
+        if is_trained and method in ("concat", "fid", "ensemble", "fid_pairwise", "fid_ensemble"):
             start = "" if init == "t5_lm" else f"_{init}"
             run = run_of(f"runs/paper/{method}{start}_{size}.gin")
             assert run.episodes.fusion == method.replace("_", "-")
