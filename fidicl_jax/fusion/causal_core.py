@@ -59,8 +59,21 @@ def forward(model: CausalLM, trees: Trees, prefix: Prefix | None) -> tuple[Array
 
     def attend(queries: Heads, keys: Heads, values: Heads, cached: Any) -> Heads:
         q, k, v = (x.reshape(rows, length, *x.shape[1:]) for x in (queries, keys, values))
-        each = jax.vmap(attend_row, (0, 0, 0, 0, None))
-        return jax.lax.collapse(each(q, KeysValues(k, v), trees.size, trees.start, cached), 0, 2)
+
+        def each_row(q: Array, own: KeysValues, cached: Any) -> Array:
+            each = jax.vmap(attend_row, (0, 0, 0, 0, None))
+            return each(q, own, trees.size, trees.start, cached)
+
+        if not attention.for_cpu():
+            return jax.lax.collapse(each_row(q, KeysValues(k, v), cached), 0, 2)
+        # One key head at a time, so that its logits stay in the processor's caches.
+        q, k, v = (
+            jnp.moveaxis(x.reshape(rows, length, config.key_heads, -1, config.head_size), 2, 0)
+            for x in (q, k, v)
+        )
+        parts = q, KeysValues(k, v), jax.tree.map(lambda x: x[:, None], cached)
+        mixed = jax.lax.map(lambda head: each_row(*head), parts)
+        return jnp.moveaxis(mixed, 0, 2).reshape(queries.shape)
 
     return model(trees.id.ravel(), trees.position.ravel(), attend, prefix and prefix.pairs)
 

@@ -166,7 +166,8 @@ class CausalEngine(Engine):
 
     def _cache(self, windows: Windows, pairs: Sequence[Any]) -> Cache:
         ends = np.concatenate(windows.ends)
-        spare = bucket(len(ends), 128, 4) - len(ends)
+        # An ensemble's many short caches should share a few shapes.
+        spare = bucket(len(ends), 128 if len(ends) <= 512 else 64, 4) - len(ends)
 
         def joined(*parts: np.ndarray) -> Any:
             zeros = np.zeros_like(parts[0], shape=(*parts[0].shape[:-2], spare, parts[0].shape[-1]))

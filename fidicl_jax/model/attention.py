@@ -124,7 +124,8 @@ def attend(queries: Heads, sources: Sequence[Source]) -> Heads:
     size = block_size(count, sum(source.size for source in sources))
     if size >= count:
         return attend_block(queries, jnp.arange(count))
-    # The last block repeats the last position, to keep one shape.
+    # The blocks are as even as can be, and the last repeats the last position, to keep one shape.
+    size = math.ceil(count / math.ceil(count / size))
     blocks = jnp.arange(math.ceil(count / size) * size).clip(max=count - 1).reshape(-1, size)
     mixed = jax.lax.map(jax.checkpoint(lambda block: attend_block(queries[block], block)), blocks)
     return mixed.reshape(-1, *queries.shape[1:])[:count]
