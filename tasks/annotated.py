@@ -5,7 +5,6 @@ import copy
 import copyreg
 import dataclasses
 import hashlib
-import importlib.metadata
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,19 +19,16 @@ from urllib.parse import unquote
 import datasets
 import tasksource
 from tasksource.access import RAW_BUILDERS, _format_loader_kwargs, pin_hf_urls
-from tasksource.preprocess import dotgetter
+from tasksource.preprocess import dotgetter, sample_dataset
 
-from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import InputError, quote, unknown
-from fidicl_jax.io.atomic import naming_full_disk
 from fidicl_jax.io.identity import text_of
-from fidicl_jax.io.paths import cache_dir
+from fidicl_jax.tasks.file_splits import read_splits
 from fidicl_jax.tasks.hub import HubSet, Unreachable, asking, raise_if_passing
 from fidicl_jax.tasks.recasts import RECASTS, Schema
-from fidicl_jax.tasks.rows import Absent, FileRows, RawRow, files_version
+from fidicl_jax.tasks.rows import Absent, RawRow, files_version
 from fidicl_jax.tasks.source import Text, TextSource
 
-LIBRARY_VERSION = importlib.metadata.version("tasksource")
 SPLITS = ("train", "validation")
 MAX_ROWS = 64_000  # the sampling rule counts no more
 _CUT_ROWS = 1_000  # the most that a train split gives up for validation
@@ -87,11 +83,17 @@ class AnnotatedSource(TextSource):
 
 class _OwnSource(AnnotatedSource):
     def __init__(
-        self, name: str, annotation: tasksource.Preprocessing, files: dict[str, Path], recast: str
+        self,
+        name: str,
+        annotation: tasksource.Preprocessing,
+        files: dict[str, Path],
+        recast: str,
+        test: str | None,
     ) -> None:
+        splits = list(files or ([*SPLITS, "test"] if test else SPLITS))
         # All labels are offered: accuracy among a sample of them would flatter the model.
-        super().__init__(name, _kind(annotation), recast, list(files or SPLITS), offered=None)
-        self._annotation, self._files = annotation, files
+        super().__init__(name, _kind(annotation), recast, splits, offered=None)
+        self._annotation, self._files, self._test = annotation, files, test
         self._loaded: dict[str, AnnotatedSplits] = {}
 
     def own_files(self) -> Sequence[Path] | None:
@@ -116,7 +118,7 @@ class _OwnSource(AnnotatedSource):
 
     def _annotate(self) -> AnnotatedSplits:
         if not self._files:
-            return annotate_hub(self.dataset, self._annotation)
+            return annotate_hub(self.dataset, self._annotation, self._test)
         return annotate_files(self._annotation, self._files, self.splits)
 
 
@@ -128,16 +130,20 @@ def own_source(
     dataset: str | None = None,
     config: str | None = None,
     recast: str = "instruction",
+    test: str | None = None,
 ) -> TextSource:
     """A user's annotation of `files` (by split), or else of a Hub data set.
 
-    A mapping holds the annotation's arguments and its `type`, such as "Classification".
+    A mapping holds the annotation's arguments and its `type`, such as "Classification". `test`
+    names the Hub data set's split to test on, which then serves for nothing else.
     """
     made = copy.copy(_from_mapping(annotation))
     made.dataset_name, made.config_name = dataset or made.dataset_name, config or made.config_name
     if not (files or made.dataset_name):
         raise InputError(f"the task {name} needs files or a Hub dataset")
-    return _OwnSource(name, made, dict(files or {}), recast)
+    if surplus := set(files or ()) - {*SPLITS, "test"}:
+        raise unknown("split", min(surplus), [*SPLITS, "test"])
+    return _OwnSource(name, made, dict(files or {}), recast, test)
 
 
 def _from_mapping(given: Any) -> tasksource.Preprocessing:
@@ -215,7 +221,9 @@ def hub_sets(annotation: tasksource.Preprocessing) -> list[HubSet]:
     return [*filter(None, [_repository(annotation)]), *_linked(annotation)]
 
 
-def annotate_hub(task: str, annotation: tasksource.Preprocessing) -> AnnotatedSplits:
+def annotate_hub(
+    task: str, annotation: tasksource.Preprocessing, test: str | None = None
+) -> AnnotatedSplits:
     """Loads as `tasksource.load_task` does, which cannot be told to keep every choice."""
     commits = {data.repo: data.commit() for data in _linked(annotation)}
     for linked in _linked(annotation):
@@ -227,7 +235,7 @@ def annotate_hub(task: str, annotation: tasksource.Preprocessing) -> AnnotatedSp
     else:
         with asking(task, datasets.config.HF_DATASETS_CACHE):
             raw = datasets.load_dataset(annotation.dataset_name, config, **options)
-    return _annotate(annotation, raw, annotation.splits, SPLITS)
+    return _annotate(annotation, raw, annotation.splits, SPLITS, test)
 
 
 def annotate_files(
@@ -236,34 +244,18 @@ def annotate_files(
     wanted: Sequence[str] = SPLITS,
     class_names: Mapping[str, list[str]] = {},
 ) -> AnnotatedSplits:
-    raw = datasets.DatasetDict({split: _table(path, class_names) for split, path in files.items()})
+    # These annotations have their own names for the labels, or need none.
+    numbered = annotation.label_values or _kind(annotation) == "MultipleChoice"
+    unnamed = "labels" if callable(annotation.labels) else annotation.labels if numbered else None
+    raw = read_splits(files, class_names, unnamed)
+    test = "test" if "test" in raw else None
     if "train" in raw:
-        return _annotate(annotation, raw, SPLITS, wanted)
-    raw["train"] = raw.pop("validation")  # the library insists on a train split
-    splits, schema = _annotate(annotation, raw, SPLITS, ["train"])
-    return AnnotatedSplits({"validation": splits["train"]}, schema)
-
-
-def _table(path: Path, class_names: Mapping[str, list[str]]) -> datasets.Dataset:
-    """Returns a memory-mapped copy of a file, which `datasets` caches by its version."""
-    arguments = {"path": str(path), "version": (files_version([path]), LIBRARY_VERSION)}
-    folder = str(cache_dir() / "rows")
-    with naming_full_disk(folder):
-        try:
-            rows = datasets.Dataset.from_generator(_read, gen_kwargs=arguments, cache_dir=folder)
-        except datasets.exceptions.DatasetGenerationError as error:
-            raise error.__cause__ or error from None
-    for column, names in class_names.items():
-        label = datasets.ClassLabel(names=names)
-        nested = hasattr(rows.features[column], "feature")
-        rows = rows.cast_column(column, datasets.List(label) if nested else label)
-    return rows
-
-
-def _read(path: str, version: object) -> Iterator[RawRow]:
-    mixed = path.lower().endswith(".xlsx")  # a sheet's column may hold both numbers and text
-    for row in FileRows(Path(path)):
-        yield {name: as_text(cell) for name, cell in row.items()} if mixed else row
+        return _annotate(annotation, raw, SPLITS, [s for s in SPLITS if s in wanted], test)
+    # The library insists on a train split.
+    raw["train"] = raw.pop("validation") if "validation" in raw else raw["test"]
+    splits, schema = _annotate(annotation, raw, SPLITS, ["train"], test)
+    found = {**splits, "validation": splits["train"]}
+    return AnnotatedSplits({split: found[split] for split in files}, schema)
 
 
 def _annotate(
@@ -271,32 +263,53 @@ def _annotate(
     raw: datasets.DatasetDict,
     names: Sequence[str | None],
     wanted: Sequence[str],
+    test: str | None,
 ) -> AnnotatedSplits:
-    """Applies an annotation. `names` are the raw names of train, validation and perhaps test."""
+    """Applies an annotation, and returns the `wanted` splits, with a test split if one is named."""
     raw, kind = annotation.pre_process(raw), _kind(annotation)
-    train, validation, *rest = (raw.get(name) for name in names)
-    if train is None:  # the library too trains on validation, or else on the only split
-        train, validation = raw.get(names[1]) or next(iter(raw.values())), None
-    if not validation and rest and not annotation.complete_splits:
-        validation = rest[0]  # these sets group their rows, so a random cut would leak
-    if not validation and "validation" in wanted:
-        size = min(_CUT_ROWS, max(1, len(train) // 10))
-        train, validation = train.train_test_split(size, seed=0).values()
-    given = {"train": train, "validation": validation}
-
+    chosen = _choose_splits(annotation, raw, names, wanted, test)
     plain = copy.copy(annotation)
     plain.splits, plain.complete_splits = SPLITS, False  # or the library halves validation
     if plain.label_values:
         hidden = {key: name for key, name in _HIDDEN.items() if key not in plain.label_values}
         plain.label_values = {**plain.label_values, **hidden}
     options = {"gold_first": False, "max_options": None} if kind == "MultipleChoice" else {}
-    chosen = datasets.DatasetDict({split: given[split] for split in wanted})
-    if plain.labels == "labels" and "labels" not in train.features:
+    if plain.labels == "labels" and "labels" not in chosen["train"].features:
         raise InputError("there is no column named labels; give the annotation's `labels`")
-    splits = plain(chosen, MAX_ROWS, MAX_ROWS, pre_processed=True, **options)
+    splits = plain(chosen, MAX_ROWS, None, pre_processed=True, **options)
+    if test and "test" not in splits:  # the library drops such a split
+        raise InputError("every label of the test split is hidden")
     if (column := _TEXT_COLUMN[kind]) not in splits["train"].features:
         raise InputError(f"there is no column named {column}; give the annotation's `{column}`")
     return AnnotatedSplits(splits, Schema(_label_names(splits["train"], kind), annotation.question))
+
+
+def _choose_splits(
+    annotation: tasksource.Preprocessing,
+    raw: Mapping[str, datasets.Dataset],
+    names: Sequence[str | None],
+    wanted: Sequence[str],
+    test: str | None,
+) -> datasets.DatasetDict:
+    """Gives the splits our names. `names` are the annotation's for train, validation and test."""
+    if test and test not in raw:
+        raise unknown("test split", test, raw)
+    held = {"test": raw[test]} if test else {}
+    raw = {name: rows for name, rows in raw.items() if name != test}
+    if not raw or (test and test == names[0]):
+        raise InputError(f"the split {test} is for training, so it cannot be the test split")
+    train, validation, *rest = (raw.get(name or "") for name in names)
+    if train is None:  # the library too trains on validation, or else on the only split
+        train, validation = validation or next(iter(raw.values())), None
+    if not validation and rest and not annotation.complete_splits:
+        validation = rest[0]  # these sets group their rows, so a random cut would leak
+    if not validation and "validation" in wanted:
+        size = min(_CUT_ROWS, max(1, len(train) // 10))
+        train, validation = train.train_test_split(size, seed=0).values()
+    given = {"train": train, "validation": validation}
+    # The library would cap the test split too, so it is left to cap only train.
+    capped = sample_dataset({split: given[split] for split in wanted}, None, MAX_ROWS)
+    return datasets.DatasetDict(capped | held)
 
 
 def _label_names(rows: datasets.Dataset, kind: str) -> list[str]:

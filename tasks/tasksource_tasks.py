@@ -14,7 +14,8 @@ from tasksource.metadata.originals import ORIGINALS
 from fidicl_jax.data.mirror import mirror
 from fidicl_jax.errors import InputError
 from fidicl_jax.tasks import annotated, registry
-from fidicl_jax.tasks.annotated import LIBRARY_VERSION, SPLITS, AnnotatedSource, AnnotatedSplits
+from fidicl_jax.tasks.annotated import SPLITS, AnnotatedSource, AnnotatedSplits
+from fidicl_jax.tasks.file_splits import LIBRARY_VERSION
 from fidicl_jax.tasks.held_out import held_out_reason
 from fidicl_jax.tasks.hub import HubSet, Unreachable
 from fidicl_jax.tasks.recasts import RECASTS

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import cloudpickle
 import datasets
@@ -168,3 +169,19 @@ def test_a_users_annotation_reads_a_hub_set(publish):
     line = {"type": "Classification", "sentence1": "sentence", "labels": "label"}
     one = annotated.own_source("notes", line, dataset="me/notes", config="en")
     assert [text.target for text in rendered(one, "validation")] == ["no", "yes"] * 2
+
+
+def test_a_hub_split_that_is_named_for_testing_serves_nothing_else(publish):
+    publish("me/notes", "en", ["no", "yes"], train=sentences(20), validation=sentences(5, 1))
+    line = {"type": "Classification", "sentence1": "sentence", "labels": "label"}
+    make = partial(annotated.own_source, "notes", line, dataset="me/notes", config="en")
+    one = make(test="validation")
+    assert {split: len(one.rows(split)) for split in one.splits} == {
+        "train": 18,
+        "validation": 2,
+        "test": 5,
+    }
+    assert [text.target for text in rendered(one, "test")] == ["yes"] * 5
+    for name, message in (("final", "unknown test split 'final'"), ("train", "is for training")):
+        with pytest.raises(InputError, match=message):
+            make(test=name).rows("test")

@@ -3,10 +3,12 @@
 import json
 
 import cloudpickle
+import datasets
 import pytest
 import tasksource
 
 from fidicl_jax.errors import InputError
+from fidicl_jax.tasks import annotated
 from fidicl_jax.tasks.annotated import own_source
 
 LINE = {"type": "Classification", "sentence1": "text", "labels": "label"}
@@ -114,3 +116,62 @@ def test_bad_input_is_named(make, annotation, content, message):
 def test_a_recast_must_suit_the_type(make):
     with pytest.raises(InputError, match="unknown MultipleChoice recast 'nli'"):
         make(PICK, "", recast="nli")
+
+
+def labelled(path, *labels):
+    path.write_text("text,label\n" + "".join(f"row {i},{x}\n" for i, x in enumerate(labels)))
+    return path
+
+
+def texts_of(source, split):
+    return [text for _, texts in source.texts(split) for text in texts]
+
+
+@pytest.mark.parametrize("others", [[], ["train"], ["validation"], ["train", "validation"]])
+def test_a_test_file_stays_whole_and_in_order(tmp_path, monkeypatch, others):
+    monkeypatch.setattr(annotated, "MAX_ROWS", 4)
+    files = {split: labelled(tmp_path / f"{split}.csv", *"abcabc") for split in others}
+    files["test"] = labelled(tmp_path / "test.csv", *"cbbcbcb")
+    source = own_source("mine", LINE, files=files, recast="classes")
+    assert list(source.splits) == [*others, "test"]
+    expected = [(f"row {i}", label) for i, label in enumerate("cbbcbcb")]
+    assert [text[:2] for text in texts_of(source, "test")] == expected
+    assert len({tuple(text.choices) for s in source.splits for text in texts_of(source, s)}) == 1
+    assert [len(source.rows(split)) for split in others] == [4] * len(others)
+
+
+def test_a_split_must_be_known_and_a_test_file_must_have_labels(tmp_path):
+    with pytest.raises(InputError, match="unknown split 'tests'"):
+        own_source("mine", LINE, files={"tests": tmp_path})
+    files = {"train": labelled(tmp_path / "train.csv", "a", "b"), "test": tmp_path / "test.jsonl"}
+    files["test"].write_text('{"text": "x", "label": null}\n')
+    with pytest.raises(InputError, match="every label of the test split is hidden"):
+        own_source("mine", LINE, files=files).rows("test")
+
+
+def saved(path, feature, labels):
+    rows = datasets.Dataset.from_dict({"text": [["x"]] * len(labels), "label": labels})
+    rows.cast_column("label", feature).to_parquet(path)
+    return path
+
+
+def test_parquet_files_keep_their_class_names_though_they_number_them_apart(tmp_path):
+    files = {
+        split: saved(tmp_path / f"{split}.parquet", datasets.ClassLabel(names=names), [0, -1, 1])
+        for split, names in {"train": ["yes", "no"], "test": ["no", "maybe"]}.items()
+    }
+    source = own_source("mine", LINE, files=files, recast="classes")
+    assert [text.target for text in texts_of(source, "train")] == ["yes", "no"]
+    assert [text[1:] for text in texts_of(source, "test")] == [
+        (target, ["yes", "no", "maybe"]) for target in ("no", "maybe")
+    ]
+    renamed = LINE | {"label_values": {0: "off", 1: "on"}}
+    source = own_source("mine", renamed, files={"train": files["train"]})
+    assert targets(source) == ["off", None, "on"]
+
+
+def test_a_parquet_file_keeps_its_tags_names(tmp_path):
+    tags = datasets.List(datasets.ClassLabel(names=["N", "V"]))
+    line = {"type": "TokenClassification", "tokens": "text", "labels": "label"}
+    files = {"train": saved(tmp_path / "rows.parquet", tags, [[1]])}
+    assert targets(own_source("mine", line, files=files)) == ["x:V"]
