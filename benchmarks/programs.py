@@ -16,8 +16,9 @@ from benchmarks.common import arguments
 from fidicl_jax.bench.cost import decoder_flops, encoder_flops, passes_flops
 from fidicl_jax.config.data import Data
 from fidicl_jax.data.examples import Example, Ids
-from fidicl_jax.evaluation.protocol import Protocol, TaskData
+from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.runner import CellPlan
+from fidicl_jax.evaluation.task_data import TaskData
 from fidicl_jax.fusion.layout import Arrangement, Layout, Pass
 from fidicl_jax.fusion.methods import METHODS
 from fidicl_jax.fusion.packing import Packer

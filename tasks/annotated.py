@@ -17,15 +17,17 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import datasets
+import numpy as np
 import tasksource
 from tasksource.access import RAW_BUILDERS, _format_loader_kwargs, pin_hf_urls
-from tasksource.preprocess import dotgetter, sample_dataset
+from tasksource.preprocess import capped_rows, dotgetter, sample_dataset
 
 from fidicl_jax.errors import InputError, quote, unknown
 from fidicl_jax.io.identity import text_of
 from fidicl_jax.tasks.file_splits import read_splits
 from fidicl_jax.tasks.hub import HubSet, Unreachable, asking, raise_if_passing
-from fidicl_jax.tasks.recasts import RECASTS, Schema
+from fidicl_jax.tasks.label_columns import with_lists, with_numbers
+from fidicl_jax.tasks.recasts import METRICS, MULTI_LABEL, RECASTS, REGRESSION, Schema
 from fidicl_jax.tasks.rows import Absent, RawRow, files_version
 from fidicl_jax.tasks.source import Text, TextSource
 
@@ -35,7 +37,9 @@ _CUT_ROWS = 1_000  # the most that a train split gives up for validation
 # The library rejects labels that `label_values` lacks, and wants distinct names.
 _HIDDEN = {-1: "", "": " ", None: "  "}
 _HUB_URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([^/\s'\"]+))?/")
-_TEXT_COLUMN = dict(zip(RECASTS, ("sentence1", "inputs", "tokens"), strict=True))
+_TYPES = ("Classification", "MultipleChoice", "TokenClassification", "SoftLabeling")
+_TEXT_COLUMN = {"MultipleChoice": "inputs", "TokenClassification": "tokens"}
+_RELABEL = {REGRESSION: with_numbers, MULTI_LABEL: with_lists}
 
 # `get.a.b` answers to every attribute, which sends pickle into endless recursion.
 copyreg.pickle(dotgetter, lambda getter: (dotgetter, (getter.path,)))
@@ -49,7 +53,7 @@ class AnnotatedSplits(NamedTuple):
 class AnnotatedSource(TextSource):
     """Rows that a tasksource annotation has put in standard columns, rendered by a recast.
 
-    `kind` is tasksource's task type. An instruction offers `offered` labels, or all if it is None.
+    `kind` is a key of `RECASTS`. An instruction offers `offered` labels, or all if it is None.
     """
 
     def __init__(
@@ -59,6 +63,7 @@ class AnnotatedSource(TextSource):
             raise unknown(f"{kind} recast", recast, RECASTS[kind])
         super().__init__(dataset, recast, splits=splits, symbols=recast == "symbols")
         self._recast, self._schema = RECASTS[kind][recast], Schema(offered=offered)
+        self.kind, self.metrics = kind, METRICS.get(recast, ())
 
     @abc.abstractmethod
     def load(self) -> AnnotatedSplits:
@@ -86,13 +91,14 @@ class _OwnSource(AnnotatedSource):
         self,
         name: str,
         annotation: tasksource.Preprocessing,
+        kind: str,
         files: dict[str, Path],
         recast: str,
         test: str | None,
     ) -> None:
         splits = list(files or ([*SPLITS, "test"] if test else SPLITS))
         # All labels are offered: accuracy among a sample of them would flatter the model.
-        super().__init__(name, _kind(annotation), recast, splits, offered=None)
+        super().__init__(name, kind, recast, splits, offered=None)
         self._annotation, self._files, self._test = annotation, files, test
         self._loaded: dict[str, AnnotatedSplits] = {}
 
@@ -118,8 +124,8 @@ class _OwnSource(AnnotatedSource):
 
     def _annotate(self) -> AnnotatedSplits:
         if not self._files:
-            return annotate_hub(self.dataset, self._annotation, self._test)
-        return annotate_files(self._annotation, self._files, self.splits)
+            return annotate_hub(self.dataset, self._annotation, self.kind, self._test)
+        return annotate_files(self._annotation, self.kind, self._files, self.splits)
 
 
 def own_source(
@@ -137,13 +143,14 @@ def own_source(
     A mapping holds the annotation's arguments and its `type`, such as "Classification". `test`
     names the Hub data set's split to test on, which then serves for nothing else.
     """
-    made = copy.copy(_from_mapping(annotation))
+    given = _from_mapping(annotation)
+    made, (kind, recast) = copy.copy(hard_view(given)), _kind_and_recast(given, recast)
     made.dataset_name, made.config_name = dataset or made.dataset_name, config or made.config_name
     if not (files or made.dataset_name):
         raise InputError(f"the task {name} needs files or a Hub dataset")
     if surplus := set(files or ()) - {*SPLITS, "test"}:
         raise unknown("split", min(surplus), [*SPLITS, "test"])
-    return _OwnSource(name, made, dict(files or {}), recast, test)
+    return _OwnSource(name, made, kind, dict(files or {}), recast, test)
 
 
 def _from_mapping(given: Any) -> tasksource.Preprocessing:
@@ -152,18 +159,38 @@ def _from_mapping(given: Any) -> tasksource.Preprocessing:
     if not isinstance(given, Mapping):
         raise InputError(f"an annotation is tasksource's or a dictionary, unlike {quote(given)}")
     arguments = dict(given)
-    if (kind := str(arguments.pop("type", ""))) not in RECASTS:
-        raise unknown("annotation type", kind, RECASTS)
+    if (kind := str(arguments.pop("type", ""))) not in _TYPES:
+        raise unknown("annotation type", kind, _TYPES)
     known = [field.name for field in dataclasses.fields(getattr(tasksource, kind))]
     if surplus := arguments.keys() - set(known):
         raise unknown(f"{kind} argument", str(min(surplus, key=str)), known)
-    return getattr(tasksource, kind)(**arguments)
+    try:
+        return getattr(tasksource, kind)(**arguments)
+    except ValueError as error:
+        raise InputError(f"the {kind} annotation is wrong: {error}") from None
 
 
-def _kind(annotation: tasksource.Preprocessing) -> str:
-    if (kind := type(annotation).__name__) not in RECASTS:
-        raise unknown("annotation type", kind, RECASTS)
-    return kind
+def hard_view(annotation: tasksource.Preprocessing) -> tasksource.Preprocessing:
+    """Returns the annotation or, for one with soft labels, that of its majority or mean."""
+    if not isinstance(annotation, tasksource.SoftLabeling):
+        return annotation
+    if not annotation.hard_type:
+        raise InputError("a SoftLabeling annotation needs `hard` or `regression=True`")
+    return annotation.view(soft=False)
+
+
+def _kind_and_recast(annotation: tasksource.Preprocessing, recast: str) -> tuple[str, str]:
+    """Only its recast tells whether a Classification has a class, a number or a list a row."""
+    if (kind := type(hard_view(annotation)).__name__) not in _TYPES:
+        raise unknown("annotation type", kind, _TYPES)
+    if annotation.get("regression"):
+        return REGRESSION, "number" if recast == "instruction" else recast
+    if kind != "Classification":
+        return kind, recast
+    kinds = {name: one for one in (kind, *_RELABEL) for name in RECASTS[one]}
+    if recast not in kinds:
+        raise unknown(f"{kind} recast", recast, kinds)
+    return kinds[recast], recast
 
 
 @contextmanager
@@ -222,7 +249,7 @@ def hub_sets(annotation: tasksource.Preprocessing) -> list[HubSet]:
 
 
 def annotate_hub(
-    task: str, annotation: tasksource.Preprocessing, test: str | None = None
+    task: str, annotation: tasksource.Preprocessing, kind: str, test: str | None = None
 ) -> AnnotatedSplits:
     """Loads as `tasksource.load_task` does, which cannot be told to keep every choice."""
     commits = {data.repo: data.commit() for data in _linked(annotation)}
@@ -235,52 +262,60 @@ def annotate_hub(
     else:
         with asking(task, datasets.config.HF_DATASETS_CACHE):
             raw = datasets.load_dataset(annotation.dataset_name, config, **options)
-    return _annotate(annotation, raw, annotation.splits, SPLITS, test)
+    return _annotate(annotation, kind, raw, annotation.splits, SPLITS, test)
 
 
 def annotate_files(
     annotation: tasksource.Preprocessing,
+    kind: str,
     files: Mapping[str, Path],
     wanted: Sequence[str] = SPLITS,
     class_names: Mapping[str, list[str]] = {},
 ) -> AnnotatedSplits:
     # These annotations have their own names for the labels, or need none.
-    numbered = annotation.label_values or _kind(annotation) == "MultipleChoice"
+    numbered = annotation.label_values or kind in ("MultipleChoice", REGRESSION)
     unnamed = "labels" if callable(annotation.labels) else annotation.labels if numbered else None
     raw = read_splits(files, class_names, unnamed)
     test = "test" if "test" in raw else None
     if "train" in raw:
-        return _annotate(annotation, raw, SPLITS, [s for s in SPLITS if s in wanted], test)
+        return _annotate(annotation, kind, raw, SPLITS, [s for s in SPLITS if s in wanted], test)
     # The library insists on a train split.
     raw["train"] = raw.pop("validation") if "validation" in raw else raw["test"]
-    splits, schema = _annotate(annotation, raw, SPLITS, ["train"], test)
+    splits, schema = _annotate(annotation, kind, raw, SPLITS, ["train"], test)
     found = {**splits, "validation": splits["train"]}
     return AnnotatedSplits({split: found[split] for split in files}, schema)
 
 
 def _annotate(
     annotation: tasksource.Preprocessing,
+    kind: str,
     raw: datasets.DatasetDict,
     names: Sequence[str | None],
     wanted: Sequence[str],
     test: str | None,
 ) -> AnnotatedSplits:
     """Applies an annotation, and returns the `wanted` splits, with a test split if one is named."""
-    raw, kind = annotation.pre_process(raw), _kind(annotation)
-    chosen = _choose_splits(annotation, raw, names, wanted, test)
+    chosen = _choose_splits(annotation, annotation.pre_process(raw), names, wanted, test)
     plain = copy.copy(annotation)
     plain.splits, plain.complete_splits = SPLITS, False  # or the library halves validation
+    if kind in _RELABEL:
+        chosen = _RELABEL[kind](chosen, annotation)
+        plain.labels, plain.label_values = "labels", {}
     if plain.label_values:
         hidden = {key: name for key, name in _HIDDEN.items() if key not in plain.label_values}
         plain.label_values = {**plain.label_values, **hidden}
     options = {"gold_first": False, "max_options": None} if kind == "MultipleChoice" else {}
     if plain.labels == "labels" and "labels" not in chosen["train"].features:
         raise InputError("there is no column named labels; give the annotation's `labels`")
-    splits = plain(chosen, MAX_ROWS, None, pre_processed=True, **options)
+    splits = plain(chosen, None, None, pre_processed=True, **options)
     if test and "test" not in splits:  # the library drops such a split
         raise InputError("every label of the test split is hidden")
-    if (column := _TEXT_COLUMN[kind]) not in splits["train"].features:
+    if (column := _TEXT_COLUMN.get(kind, "sentence1")) not in splits["train"].features:
         raise InputError(f"there is no column named {column}; give the annotation's `{column}`")
+    if kind == REGRESSION:
+        return AnnotatedSplits(
+            splits, Schema((), annotation.question, bounds=_bounds(splits["train"]))
+        )
     return AnnotatedSplits(splits, Schema(_label_names(splits["train"], kind), annotation.question))
 
 
@@ -307,14 +342,22 @@ def _choose_splits(
         size = min(_CUT_ROWS, max(1, len(train) // 10))
         train, validation = train.train_test_split(size, seed=0).values()
     given = {"train": train, "validation": validation}
-    # The library would cap the test split too, so it is left to cap only train.
-    capped = sample_dataset({split: given[split] for split in wanted}, None, MAX_ROWS)
+    # The library would cap the test split too.
+    cap = capped_rows(annotation, MAX_ROWS)
+    capped = sample_dataset({split: given[split] for split in wanted}, cap, MAX_ROWS)
     return datasets.DatasetDict(capped | held)
+
+
+def _bounds(rows: datasets.Dataset) -> tuple[float, float]:
+    values = np.array(rows["labels"][:], float)
+    if np.isnan(values).all():
+        raise InputError("every label is hidden")
+    return float(np.nanmin(values)), float(np.nanmax(values))
 
 
 def _label_names(rows: datasets.Dataset, kind: str) -> list[str]:
     feature = rows.features["labels"]
-    if kind == "TokenClassification":
+    if kind in ("TokenClassification", MULTI_LABEL):
         feature = getattr(feature, "feature", None)
         if getattr(feature, "dtype", "").endswith("string"):
             return sorted({tag for tags in rows["labels"] for tag in tags or ()})
@@ -322,7 +365,8 @@ def _label_names(rows: datasets.Dataset, kind: str) -> list[str]:
     if kind != "MultipleChoice":
         if not names:
             raise InputError(
-                "the labels are numbers or lists; `label_values` gives whole numbers their names"
+                "the labels are numbers or lists; `label_values` gives whole numbers their names, "
+                'and the recasts "number" and "list" are for regression and several labels a row'
             )
         return names
     # The library numbers labels such as A to D by sorting them, so a gap would shift the rest.

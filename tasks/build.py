@@ -292,7 +292,8 @@ def _build_task(
             sets = before.support_sets if before and same else source.support_sets()
     except Absent as error:
         return name, Absent(source.dataset, error.remedy), rebuilt
-    task = StoredTask(name, source.dataset, source.template, receipts, sets, source.symbols)
+    about = sets, source.symbols, tuple(source.metrics)
+    task = StoredTask(name, source.dataset, source.template, receipts, *about)
     return name, task, rebuilt
 
 

@@ -3,6 +3,7 @@
 The library's own recasts give no choices to rank, and it has no symbol tuning.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from random import Random
 from string import ascii_uppercase
@@ -17,6 +18,8 @@ from fidicl_jax.tasks.rows import RawRow
 from fidicl_jax.tasks.source import Text
 
 _MOST_LISTED = 10  # a longer list of labels would crowd the text out of the encoder's window
+_STEPS = 25  # a number is rounded, but so that its range holds at least this many values
+_NO_LABEL = "none"
 
 
 class Schema(NamedTuple):
@@ -25,6 +28,7 @@ class Schema(NamedTuple):
     labels: Sequence[str] = ()
     question: str | None = None
     offered: int | None = None  # how many labels an instruction offers, if not all
+    bounds: tuple[float, float] = (0, 0)  # a regression task's least and greatest training label
 
     @property
     def classes(self) -> list[str]:
@@ -127,12 +131,63 @@ def bare(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
     return [Text(text, gold, schema.classes)] if gold and text else []
 
 
-# By tasksource's task type, then by name.
+def rate(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Asks for the text's number, rounded so that a model can write it."""
+    value, text = row["labels"], _text(row, schema.question)
+    if math.isnan(value) or not text:
+        return []
+    span = schema.bounds[1] - schema.bounds[0] or 1
+    decimals = max(0, math.ceil(math.log10(_STEPS / span)))
+    low, high, target = (f"{number:z.{decimals}f}" for number in (*schema.bounds, value))
+    return [Text(f"Answer with a number from {low} to {high}, and nothing else.\n{text}", target)]
+
+
+def bare_number(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Renders the text with its exact number as the target, for a task head."""
+    value, text = row["labels"], _text(row, None)
+    return [Text(text, repr(value))] if text and not math.isnan(value) else []
+
+
+def _applying(row: RawRow, schema: Schema) -> list[str] | None:
+    """Returns a row's labels in the task's order, or None if they are hidden."""
+    names = set(map(schema.name, row["labels"]))
+    return None if "" in names else [name for name in schema.classes if name in names]
+
+
+def list_labels(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Asks for every label that applies. Labels keep the task's order, so there is one answer."""
+    gold, text = _applying(row, schema), _text(row, schema.question)
+    if gold is None or not text:
+        return []
+    offered = _offer(gold, schema.classes, schema.offered and _MOST_LISTED, rng)
+    options = [name for name in schema.classes if name in offered]
+    ask = f'List the labels that apply with ";" between them, or "{_NO_LABEL}", and nothing else.'
+    if len(options) <= _MOST_LISTED:
+        ask += f" A label is {_either(options)}."
+    return [Text(_lines(ask, text), "; ".join(gold) or _NO_LABEL)]
+
+
+def bare_labels(row: RawRow, schema: Schema, rng: Random) -> list[Text]:
+    """Renders the text with its labels' numbers as the target, for a task head."""
+    gold, text, classes = _applying(row, schema), _text(row, None), schema.classes
+    if gold is None or not text:
+        return []
+    numbers = " ".join(str(classes.index(name)) for name in gold)
+    return [Text(text, numbers or _NO_LABEL, classes)]  # a store keeps no empty target
+
+
+# The library types both as Classification, and only their labels show what they are.
+REGRESSION, MULTI_LABEL = "Regression", "MultiLabel"
+# By kind of task, then by name. A kind's first recast is its instruction.
 RECASTS: dict[str, dict[str, Callable[[RawRow, Schema, Random], list[Text]]]] = {
     "Classification": {"instruction": classify, "nli": entail, "symbols": bare, "classes": bare},
     "MultipleChoice": {"instruction": choose, "choices": bare_choice},
     "TokenClassification": {"instruction": tag, "tags": bare_tags},
+    REGRESSION: {"number": rate, "regression": bare_number},
+    MULTI_LABEL: {"list": list_labels, "multilabel": bare_labels},
 }
+# For the recasts whose generated answers the default metrics would misjudge.
+METRICS = {"number": ("pearson",), "regression": ("pearson",), "list": ("token-f1", "exact-match")}
 
 
 def _offer(needed: list[str], pool: Sequence[str], count: int | None, rng: Random) -> list[str]:

@@ -43,6 +43,7 @@ class TextSource(seqio.DataSource):
     """
 
     built_in = False  # so that its name alone says how its rows are rendered
+    metrics: Sequence[str] = ()  # the default is accuracy or, with no choices, that of generation
 
     def __init__(
         self,

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tasksource
 from tasksource.access import RAW_BUILDERS, lmtasks
 from tasksource.metadata.originals import ORIGINALS
+from tasksource.recast import improper_labels
 
 from fidicl_jax.data.mirror import mirror
 from fidicl_jax.errors import InputError
@@ -18,11 +19,12 @@ from fidicl_jax.tasks.annotated import SPLITS, AnnotatedSource, AnnotatedSplits
 from fidicl_jax.tasks.file_splits import LIBRARY_VERSION
 from fidicl_jax.tasks.held_out import held_out_reason
 from fidicl_jax.tasks.hub import HubSet, Unreachable
-from fidicl_jax.tasks.recasts import RECASTS
+from fidicl_jax.tasks.recasts import MULTI_LABEL, RECASTS, REGRESSION
 from fidicl_jax.tasks.rows import Absent, files_version, in_mirror
 
 _OFFERED = 4  # as in tasksource-instruct: the gold label and three others
-_UNREADABLE = {"tweet_eval/emoji"}  # T5 reads every one of its labels as the unknown token
+_UNREADABLE = {"tweet_eval/emoji"}
+_SEVERAL_LABELS = {"lex_glue/eurlex"}  # nothing in an annotation says so
 # Mirror folders whose names do not follow from the repository's.
 _FOLDERS = {
     "openbookqa": "openbookqa/main",
@@ -36,6 +38,10 @@ _MIXTURES = {  # by (multilingual, recast)
     (False, "symbols"): "tasksource_symbols",
     **{(False, recast): "tasksource_heads" for recast in ("classes", "choices", "tags")},
     (True, "instruction"): "tasksource_multilingual",
+    (False, "number"): "tasksource_numbers",
+    (False, "list"): "tasksource_lists",
+    (True, "number"): "tasksource_multilingual_numbers",
+    **{(False, recast): "tasksource_all_heads" for recast in ("regression", "multilabel")},
 }
 
 
@@ -56,8 +62,7 @@ class Entry(NamedTuple):
 
     def annotation(self) -> tasksource.Preprocessing:
         catalog = lmtasks if self.multilingual else tasksource.tasks
-        found = tasksource.load_preprocessing(catalog, id=self.id)
-        return found.view(soft=False) if isinstance(found, tasksource.SoftLabeling) else found
+        return annotated.hard_view(tasksource.load_preprocessing(catalog, id=self.id))
 
     def mirror_files(self) -> dict[str, Path]:
         """Returns its files in the mirror, by role. Only the train file is required."""
@@ -108,40 +113,57 @@ def _load(entry: Entry, mirrored: bool, _version: str | None) -> AnnotatedSplits
         labels = files.pop("labels", None)
         with annotated.library(entry.name):
             names = json.loads(labels.read_bytes()) if labels else {}
-            return annotated.annotate_files(entry.annotation(), files, class_names=names)
+            return annotated.annotate_files(
+                entry.annotation(), entry.kind, files, class_names=names
+            )
     try:
         with annotated.library(entry.name):
-            return annotated.annotate_hub(entry.name, entry.annotation())
+            return annotated.annotate_hub(entry.name, entry.annotation(), entry.kind)
     except (Absent, Unreachable):
         raise
     except InputError as error:  # one of hundreds has changed on the Hub: let a run go without it
         raise Absent(entry.name, f"{error}; a newer tasksource may read it") from None
 
 
+def reason_to_leave_out(task: Any) -> str | None:
+    """Returns why a row of the library's catalog is not registered, or None if it is."""
+    if task.id in _UNREADABLE:
+        return "has labels that T5 reads as the unknown token"
+    files = re.findall(r"hf://datasets/([\w.-]+/[\w.-]+)", str(task.mapping.load_dataset_kwargs))
+    names = [task.id, task.dataset_name, task.config_name or "", *files]
+    return held_out_reason(
+        [*names, *(first for name in names for first in ORIGINALS.get(name, ()))]
+    )
+
+
+def _kind(task: Any) -> str:
+    if task.id in _SEVERAL_LABELS:
+        return MULTI_LABEL
+    # The library's other improper labels are numbers, or belong to tasks that are left out.
+    numeric = task.mapping.get("regression") or any(name in task.id for name in improper_labels)
+    return REGRESSION if numeric else task.task_type
+
+
 def entries(multilingual: bool) -> Iterator[Entry]:
-    """Yields the tasks that have named labels or choices, and owe nothing to a held-out task."""
-    for task in tasksource.list_tasks(multilingual=multilingual, instruct=True).itertuples():
-        files = re.findall(
-            r"hf://datasets/([\w.-]+/[\w.-]+)", str(task.mapping.load_dataset_kwargs)
-        )
-        names = [task.id, task.dataset_name, task.config_name or "", *files]
-        names += [original for name in names for original in ORIGINALS.get(name, ())]
-        if held_out_reason(names) or task.mapping.get("regression") or task.id in _UNREADABLE:
+    """Yields the tasks of a catalog that are to be registered."""
+    for task in tasksource.list_tasks(multilingual=multilingual).itertuples():
+        if reason_to_leave_out(task):
             continue
         folder = "/".join(filter(None, [task.dataset_name.split("/")[-1], task.config_name]))
         folder = task.id if task.dataset_name in RAW_BUILDERS else _FOLDERS.get(folder, folder)
         train, validation, _ = task.mapping.splits
         splits = train or "train", validation or "validation"
-        yield Entry(task.id, multilingual, task.task_type, f"raw/{folder}", splits)
+        yield Entry(task.id, multilingual, _kind(task), f"raw/{folder}", splits)
 
 
 def register() -> None:
     members: dict[str, list[str]] = {name: [] for name in _MIXTURES.values()}
     for entry in sorted([*entries(False), *entries(True)]):  # the library's order varies by run
-        for recast in RECASTS[entry.kind]:
-            name = entry.name if recast == "instruction" else f"{entry.name}_{recast}"
+        for index, recast in enumerate(RECASTS[entry.kind]):
+            name = f"{entry.name}_{recast}" if index else entry.name
             registry.add_task(name, LibrarySource(entry, recast))
             if mixture := _MIXTURES.get((entry.multilingual, recast)):
                 members[mixture].append(name)
+    members["tasksource_all_heads"] += members["tasksource_heads"]
     for name, tasks in members.items():
         registry.add_mixture(name, tasks, rate=registry.by_capped_size)

@@ -27,7 +27,7 @@ from fidicl_jax.model.checkpoint import Checkpoint, load_tokenizer, load_width
 from fidicl_jax.model.loading import open_model
 from fidicl_jax.model.record import Record
 from fidicl_jax.model.tokenizer import Tokenizer
-from fidicl_jax.results.folder import ResultFolder
+from fidicl_jax.results.folder import ResultFolder, Row
 from fidicl_jax.results.loading import Results
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ def evaluate(
     perturbations: str | Sequence[str] | None = None,
     limit: int | None = None,
     pool: str | None = None,
+    split: str | None = None,
     windows: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
@@ -75,6 +76,7 @@ def evaluate(
         limit: scores a seeded sample of this many queries of each task, and not all of them.
         pool: "train" draws any number of shots by seed from a held-out task's train split. The
             default, "published", takes the paper's sets.
+        split: whose rows are the queries: "validation", the default, or "test".
         windows: for "fid" on a decoder-only model, how many groups of shots are cached apart.
         dtype: "auto", "float32", "bfloat16" or "int8".
         layout: "paper" or "t5"; for a decoder-only model, "space" or "newline". The default is the
@@ -106,6 +108,7 @@ def evaluate(
         "Protocol.perturbations": _as_list(perturbations),
         "Protocol.limit": limit,
         "Protocol.pool": pool,
+        "Protocol.split": split,
         "Evaluation.windows": windows,
         "Data.store": _as_name(store),
         "Data.data_dir": data_dir,
@@ -158,7 +161,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Integral) else value
 
 
-def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> list[list[Any]]:
+def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> list[Row]:
     """Opens the store, the model and the learners, and returns the rows of the result table."""
     settings, protocol, data = config.evaluation, config.protocol, config.data
     tokenizer = loaded.tokenizer if loaded else load_tokenizer(settings.model)
@@ -170,6 +173,7 @@ def _evaluate(config: Experiment, loaded: Checkpoint | None, output: Path) -> li
         build=settings.build and data.can_build(),
         skip_absent=protocol.skip_absent,
     )
+    data.find_metrics(store, protocol.task_names)
     checkpoint = loaded or open_model(settings.model, settings.dtype, config.hardware)
     record = checkpoint.record
     if record.is_inferred and not settings.layout:

@@ -20,8 +20,8 @@ def describe_heads(
 ) -> list[dict[str, Any]]:
     """Returns the task, kind and labels of each head of `model`, or only of that for `task`.
 
-    With `score`, each also has its accuracy on the validation rows, or on `limit` of them, beside
-    the majority answer's accuracy and the number of decisions.
+    With `score`, each also has its kind's scores on the validation rows, or on `limit` of them,
+    beside those of a constant answer and the number of decisions.
 
     Raises:
         InputError: the model has no heads or none for `task`, or a task's data is absent.
@@ -29,8 +29,8 @@ def describe_heads(
     trained = TrainedHeads(open_model(model, dtype, whole=True))
     heads = [trained.table[name] for name in ([task] if task else trained.table.heads)]
     if not score:
-        return [head._asdict() for head in heads]
+        return [head.record() for head in heads]
     data, names, skip = config.data, [head.task for head in heads], config.training.skip_absent
     store = data.open_store(trained.tokenizer, names, build=data.can_build(), skip_absent=skip)
     stored = ((head, task) for head in heads for task in store.select(head.task).tasks)
-    return [head._asdict() | trained.score(store, task, limit) for head, task in stored]
+    return [head.record() | trained.score(store, task, limit) for head, task in stored]

@@ -1,4 +1,4 @@
-"""Lists, shows and builds a config's tasks."""
+"""Lists, shows, builds and exports a config's tasks."""
 
 import logging
 import os
@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from fidicl_jax.config.experiment import Experiment
+from fidicl_jax.config.experiment import Experiment, File, as_config
 from fidicl_jax.data import transfer
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.fusion.causal_layout import CausalLayout, layout_for
 from fidicl_jax.fusion.layout import Arrangement
 from fidicl_jax.fusion.methods import get_method
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.io.progress import shown as progress_shown
 from fidicl_jax.learners.causal import causal_method
 from fidicl_jax.model.checkpoint import load_tokenizer
 from fidicl_jax.model.files import locate
@@ -37,6 +39,66 @@ def list_tasks(config: Experiment, mixture: str | None = None) -> dict[str, str]
 
         tasks = catalog.tasks_of(mixture) if mixture else catalog.all_tasks()
         return {task.name: getattr(task.source, "template", "") for task in tasks}
+
+
+def list_left_out(config: Experiment) -> list[tuple[str, str, str]]:
+    """Returns the catalog, id and reason of each tasksource annotation that is not registered."""
+    with config.data.registries():
+        from fidicl_jax.tasks.left_out import left_out
+
+        return list(left_out())
+
+
+def export_tasks(
+    tasks: str | Sequence[str],
+    output: File,
+    *,
+    split: str | None = None,
+    config: Experiment | File | Sequence[File] | None = None,
+    max_rows: int | None = None,
+    skip_absent: bool | None = None,
+    data_dir: File | None = None,
+    progress: bool = False,
+) -> dict[str, int]:
+    """Writes tasks' examples as text, as `fidicl tasks export` does. It needs no model.
+
+    The columns are `task`, `dataset`, `template`, `split`, `row`, `input`, `target` and `choices`.
+    An argument that is None takes its value from `config`.
+
+    Args:
+        tasks: tasks or mixtures. Each task is written once, whatever its rate.
+        output: a .jsonl or .parquet file, or its URL. It appears only once it is whole.
+        split: the one split to write. The default is every split that a token store would hold.
+        config: an `Experiment`, or gin files, which may add tasks and modules.
+        max_rows: the most rows to keep of each train split.
+        skip_absent: whether to go on, with a warning, without tasks whose data is not to be had.
+        data_dir: a local mirror of the data sets. The default is `$FIDICL_DATA_DIR`, or the Hub.
+        progress: whether to show a progress bar.
+
+    Returns:
+        The number of examples that were written, by task.
+
+    Raises:
+        InputError: a name or the split is unknown, data is absent or damaged, or `output` cannot
+            be written or is among the tasks' inputs.
+    """
+    given = {
+        "Data.max_rows": max_rows,
+        "Data.data_dir": data_dir,
+        "Training.skip_absent": skip_absent,
+    }
+    config = as_config(config).override(
+        {n: value for n, value in given.items() if value is not None}
+    )
+    data, names = config.data, [tasks] if isinstance(tasks, str) else list(tasks)
+    if not names:
+        raise InputError("name a task or a mixture to export")
+    with data.registries(), progress_shown(progress):
+        from fidicl_jax.tasks import export, hub
+
+        with hub.Pins(revisions=data.revisions).in_use():
+            skip = config.training.skip_absent
+            return export.export(names, as_path(str(output)), split, data.max_rows, skip)
 
 
 def show_task(

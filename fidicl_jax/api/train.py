@@ -71,4 +71,5 @@ def _open_store(config: Experiment, origin: Origin, *, build: bool) -> Store:
         if not skip_absent:
             raise InputError(f"the store was built without {absent}; to go on, pass --skip-absent")
         warn(f"going on without {absent}")
+    data.find_metrics(store, names)
     return store

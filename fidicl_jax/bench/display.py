@@ -1,14 +1,13 @@
 """A benchmark's record as text, and as a chart."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from math import ceil, floor, log2
-from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from fidicl_jax.bench.rounds import Figures
-from fidicl_jax.report.axes import Scale
+from fidicl_jax.report import charts
+from fidicl_jax.report.intervals import Estimate
+from fidicl_jax.report.sheets import printable
 
 _COLUMNS: Mapping[str, tuple[str, Callable[[Any], str]]] = {
     "fusion": ("method", str),
@@ -74,16 +73,19 @@ def chart(record: Figures) -> str | None:
             series.setdefault(row["fusion"], []).append((row["shots"], slower))
     if not series:
         return None
-    shots, times = zip(*(point for points in series.values() for point in points), strict=True)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
-    return environment.from_string(Path(__file__).with_name("chart.svg.jinja").read_text()).render(
-        series={name: sorted(points) for name, points in series.items()},
-        across=_doubling(min(shots), max(shots)),
-        up=_doubling(min(1, *times), max(times)),
-        caption=caption(record),
+    styles = charts.Styles(series)
+    lines = [
+        charts.Line(name, [(shots, Estimate(time)) for shots, time in sorted(points)], styles(name))
+        for name, points in series.items()
+    ]
+    drawn = charts.lines(
+        "Time a query",
+        lines,
+        ticks={shots: str(shots) for points in series.values() for shots, _ in points},
+        levels={"zero-shot": 1},
+        xscale="log",
+        xlabel="\n".join(["shots", *textwrap.wrap(printable(caption(record)), 56)]),
+        ylabel="time a query, relative to zero-shot",
+        ylim=(0, None),
     )
-
-
-def _doubling(least: float, most: float) -> Scale:
-    low, high = floor(log2(least)), ceil(log2(most))
-    return Scale([2.0**power for power in range(low, max(high, low + 1) + 1)], is_log=True)
+    return drawn._replace(height=drawn.height + 0.6).save("svg").decode()

@@ -10,7 +10,7 @@ import numpy as np
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.protocol import TaskData
+from fidicl_jax.evaluation.task_data import TaskData
 from fidicl_jax.model.tokenizer import Tokenizer
 
 SHOTS = 16

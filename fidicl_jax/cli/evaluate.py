@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=options.numbers, help="default: 0,1,32,42,1024")
     add("--shots", type=options.numbers, help="default: 16")
     add("--pool", help="published (default), or train: any number of shots from the train split")
+    add("--split", help="of the queries: validation (default) or test")
     changes = "none (default), random_label, wrong_label, no_label, no_input, other_task"
     add("--perturbations", type=options.names, help=changes)
     add(

@@ -12,6 +12,14 @@ from fidicl_jax.io.paths import as_path
 from fidicl_jax.predict.task import Item
 from fidicl_jax.results.summary import listed
 
+_STYLES = {
+    **dict.fromkeys(["task", "kind"], ""),
+    **dict.fromkeys(["micro_f1", "macro_f1", "accuracy", "majority"], ".1%"),
+    "pearson": ".3f",
+    **dict.fromkeys(["rmse", "rmse_of_mean"], ".4g"),
+    "decisions": ",",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -20,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--labels", type=options.names, metavar="A,B", help="new labels, ranked by entailment")
     add("--queries", type=Path, metavar="FILE", help="the rows to classify")
     add("--output", metavar="FILE", help=".csv, .jsonl or .parquet (default: a table)")
-    add("--score", action="store_true", help="each task's validation accuracy")
+    add("--score", action="store_true", help="each task's validation scores")
     add("--limit", type=options.positive, metavar="N", help="of the rows")
     add("--template", help="Jinja over a row's columns, or a file that holds it")
     add("--text-column", metavar="NAME", help="default: text or input")
@@ -46,12 +54,16 @@ def run(args: argparse.Namespace) -> None:
     if not args.score:
         rows = [[head["task"], head["kind"], listed(head["labels"])] for head in heads]
         return terminal.print_table("Heads", ["task", "kind", "labels"], rows)
-    styles = {"task": "", "kind": "", "accuracy": ".1%", "majority": ".1%", "decisions": ","}
-    rows = [[format(head[name], style) for name, style in styles.items()] for head in heads]
-    return terminal.print_table("Validation", list(styles), rows)
+    rows = [
+        [format(head[name], style) if name in head else "" for name, style in _STYLES.items()]
+        for head in heads
+    ]
+    return terminal.print_table("Validation", list(_STYLES), rows)
 
 
 def _print_row(_: Row, item: Item, cells: Cells) -> None:
     text, prediction = " | ".join(map(str, item.fields.values())), cells.get("prediction", "")
-    shown = prediction if isinstance(prediction, str) else " ".join(prediction)
+    if isinstance(prediction, list):  # labels, which have scores and may hold spaces, or tags
+        prediction = ("; " if "scores" in cells else " ").join(prediction)
+    shown = prediction if isinstance(prediction, str) else f"{prediction:.6g}"
     terminal.print_row([text, shown], [terminal.width() // 2 - 1] * 2)

@@ -1,9 +1,16 @@
-"""List, show and build the registered tasks."""
+"""List, show, build and export the registered tasks."""
 
 import argparse
 import sys
 
-from fidicl_jax.api.tasks import build_tasks, list_mixtures, list_tasks, show_task
+from fidicl_jax.api.tasks import (
+    build_tasks,
+    export_tasks,
+    list_left_out,
+    list_mixtures,
+    list_tasks,
+    show_task,
+)
 from fidicl_jax.cli import options, terminal
 from fidicl_jax.errors import InputError
 from fidicl_jax.studies.expansion import tasks_by_model
@@ -11,16 +18,20 @@ from fidicl_jax.studies.expansion import tasks_by_model
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
-    listing, show, build = (
+    listing, show, build, export = (
         actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for name, summary in (
             ("list", "name the tasks, without reading any data"),
             ("show", "print a task's rows, and the tokens that the model sees"),
             ("build", "tokenise tasks into a store"),
+            ("export", "write tasks as text, for other tools"),
         )
     )
     listing.add_argument("--mixture", metavar="NAME", help="only this mixture's tasks")
     listing.add_argument("--mixtures", action="store_true", help="name the mixtures instead")
+    listing.add_argument(
+        "--left-out", action="store_true", help="say why tasksource's other annotations are missing"
+    )
     show.add_argument("task")
     show.add_argument("--split", help="default: the first that the store would hold")
     show.add_argument("--rows", type=options.positive, default=3, metavar="N")
@@ -30,9 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tasks", "--mixture", type=options.names, metavar="NAMES", help=default)
     add("--publish", metavar="URL", help="copy the store to a folder or a bucket")
     add("--refresh", action="store_true", help="move to the Hub data sets' latest commits")
-    for action, handler in ((listing, _list), (show, _show), (build, _build)):
+    add = export.add_argument
+    add("tasks", nargs="+", metavar="NAME", help="a task or a mixture")
+    add("--output", required=True, metavar="FILE", help=".jsonl or .parquet")
+    add("--split", help="default: all that the store would hold")
+    add("--max-rows", type=options.positive, metavar="N", help="cap each train split")
+    add("--skip-absent", action="store_true", default=None, help="go on without absent data")
+    for action, handler in ((listing, _list), (show, _show), (build, _build), (export, _export)):
         action.set_defaults(action=handler)
-        if action is not listing:
+        if action in (show, build):
             action.add_argument("--model", help="whose tokenizer to use; no weights are fetched")
         options.add_data(action, store=action is build)
 
@@ -43,6 +60,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _list(args: argparse.Namespace) -> None:
     config = options.config(args, "data")
+    if args.left_out:
+        if args.mixture or args.mixtures:
+            raise InputError("--left-out goes with neither --mixture nor --mixtures")
+        for cells in list_left_out(config):
+            print(*map(terminal.plain, cells), sep="\t")
+        return
     if args.mixtures:
         print("\n".join(list_mixtures(config)))
         return
@@ -50,6 +73,10 @@ def _list(args: argparse.Namespace) -> None:
     width = max(map(len, tasks))
     for name, template in tasks.items():
         print(terminal.plain(f"{name:{width}}  {template}" if sys.stdout.isatty() else name))
+    if not args.mixture:
+        count = len(list_left_out(config))
+        sys.stdout.flush()  # so that this line comes last where the streams are joined
+        terminal.say(f"{count:,} of tasksource's annotations are left out; --left-out says why.")
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -74,3 +101,9 @@ def _build(args: argparse.Namespace) -> None:
         for name in names:
             print(f"{name}: {store.select(name).summary()}")
     print(f"The store is {store.root}" + (f", published to {args.publish}" if args.publish else ""))
+
+
+def _export(args: argparse.Namespace) -> None:
+    config = options.config(args, "data", "training")
+    counts = export_tasks(args.tasks, args.output, split=args.split, config=config, progress=True)
+    print(f"{args.output}: {len(counts):,} tasks, {sum(counts.values()):,} examples")

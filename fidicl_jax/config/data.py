@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any
 
 import jax
 
-from fidicl_jax.data import provenance, transfer
+from fidicl_jax.data import metrics, provenance, transfer
 from fidicl_jax.data.mirror import mirror, using_mirror
 from fidicl_jax.data.store import Store
+from fidicl_jax.data.templates import check_one_template
 from fidicl_jax.errors import InputError, warn
 from fidicl_jax.fusion.methods import METHODS, OTHER_NAMES, REPLACEABLE, identity_of
 from fidicl_jax.io import modules
@@ -41,6 +42,14 @@ class Task(Checked):
     validation: str | None = None
     dataset: str | None = None
     config: str | None = None
+    templates: Mapping[str, str | Mapping[str, Any]] | None = None
+    test: str | None = None
+    metrics: Sequence[str | Callable[..., Any]] = ()
+
+    def __post_init__(self) -> None:
+        check_one_template(self.name, self.template)
+        super().__post_init__()
+        metrics.register(self.name, self.metrics)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +105,16 @@ class Data(Checked):
         built_in = [name for name in names if name in METHODS and not identity_of(METHODS[name])]
         if set(names) - ({None, *built_in, *OTHER_NAMES} - REPLACEABLE):
             self.load_modules()
+
+    def find_metrics(self, store: Store, names: Sequence[str]) -> None:
+        """Refuses unknown metrics of these tasks. A user's own may need the modules to be run."""
+        for task in (task for name in names for task in store.select(name).tasks):
+            for name in task.metrics:
+                try:
+                    metrics.find(task.dataset, name)
+                except InputError:
+                    self.load_modules()
+                    metrics.find(task.dataset, name)
 
     def load_modules(self) -> list[bytes]:
         """Runs the modules, unless they are loaded and unedited, and returns their source code."""

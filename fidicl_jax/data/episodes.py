@@ -64,6 +64,7 @@ class Sampler:
     Attributes:
         tasks: those that can be drawn.
         chances: the probability of each.
+        datasets: the data set of each, by the task's name.
         absent: how to get each data set that the store was built without.
 
     Raises:
@@ -88,6 +89,7 @@ class Sampler:
         self.tasks: list[StoredTask] = []
         self.chances: list[float] = []
         self._weigh_tasks({mixture: 1.0} if isinstance(mixture, str) else mixture, rates, exclude)
+        self.datasets = {task.name: task.dataset for task in self.tasks}
         self._splits = [task.few_shot_split if few_shot else "train" for task in self.tasks]
         # Opening every file now finds a damaged or short one before the run, not hours into it.
         rows = [

@@ -11,7 +11,7 @@ Every file appears whole by a rename, and two builds write the same bytes, so th
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -70,6 +70,7 @@ class StoredTask:
     splits: dict[str, Receipt]
     support_sets: SupportSets | None = None
     symbols: bool = False
+    metrics: Sequence[str] = ()  # by the names that `metrics.find` takes
 
     @property
     def few_shot_split(self) -> str:
@@ -198,6 +199,8 @@ class Store:
     def write(self, name: str, record: R, *, to_disk: bool = True) -> None:
         """Saves a record. Without `to_disk`, only this object will see it."""
         path, fields = self.path(_FOLDERS[type(record)], name), asdict(record)
+        if not fields.get("metrics"):
+            fields.pop("metrics", None)  # which leaves the record as an older release reads it
         if not isinstance(record, Receipt):
             self._written[path] = record
         if to_disk:
@@ -221,4 +224,5 @@ class Store:
             raise InputError(f"{path} is damaged; {remedy}")
         if cls is StoredTask:
             fields["splits"] = {name: Receipt(**split) for name, split in fields["splits"].items()}
+            fields["metrics"] = tuple(fields.get("metrics", ()))
         return cls(**fields)

@@ -53,3 +53,12 @@ class Template:
         except Exception as error:  # an expression can raise anything
             raise InputError(f"{where}: the template failed: {error}".removeprefix(": ")) from None
         return "".join(parts)
+
+
+def check_one_template(task: str, template: object) -> None:
+    """Refuses several templates where a task's one `template` belongs."""
+    if not isinstance(template, str | None):
+        raise InputError(
+            f"the template of {task} must be one text; for several, give "
+            'templates={"first": ..., "second": ...}'
+        )

@@ -1,32 +1,38 @@
 """Scores learners into a result folder, resuming whatever is there."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+from fidicl_jax.data.metrics import ACCURACY, METRICS
 from fidicl_jax.data.store import Store
 from fidicl_jax.errors import InputError, warn
-from fidicl_jax.evaluation.protocol import PUBLISHED, Protocol
+from fidicl_jax.evaluation import caveats
+from fidicl_jax.evaluation.protocol import Protocol
 from fidicl_jax.evaluation.runner import CellPlan, Runner
 from fidicl_jax.fusion.methods import READOUT
 from fidicl_jax.io import hosts, lock, progress
+from fidicl_jax.io.code_hash import code_hash
 from fidicl_jax.io.identity import check_same_run, data_hash, method_input
 from fidicl_jax.learners.base import Learner
 from fidicl_jax.model.checkpoint import Checkpoint
 from fidicl_jax.results.folder import (
-    COLUMNS,
     OTHER_TASK,
     Cell,
     EvaluationRecord,
     Result,
     ResultFolder,
-    write_csv,
+    Row,
+    metric_key,
+    write_table,
 )
 
 _LIBRARIES = ("fidicl-jax", "jax", "jaxlib", "flax", "numpy", "sentencepiece", "seqio", "datasets")
+# These settings are recorded only where they are not at their defaults.
+_USUAL = {name: getattr(Protocol, name) for name in ("pool", "split", "beams", "max_new_tokens")}
 _CUT = "results had a query or a shot cut to the length limit; their score files count them."
 _DROPPED = "results had shots dropped to fit the model's context; their score files count them."
 
@@ -37,18 +43,21 @@ def evaluate_learners(
     store: Store,
     protocol: Protocol,
     output: Path,
-) -> list[list[Any]]:
+) -> list[Row]:
     """Scores the protocol's cells that `output` lacks, and returns all the rows of its table.
 
     Every process calls this alike and runs the same batches. The first alone uses `output`.
     """
-    plan = CellPlan(store, protocol, list(learners))
-    for note in plan.notes:
+    generators = [name for name, learner in learners.items() if learner.can_generate]
+    plan = CellPlan(store, protocol, list(learners), generators)
+    notes = plan.notes + hosts.from_first(lambda: list(caveats.of(checkpoint, plan)))
+    for note in notes:
         warn(note)
-    writer = ResultWriter(ResultFolder(output), _describe(checkpoint, plan, learners))
+    writer = ResultWriter(ResultFolder(output), _describe(checkpoint, plan, learners, notes))
     with lock.holding(output):
         done = {Cell(*cell) for cell in hosts.from_first(writer.resume)}
         waiting = [(task, cell) for task, cell in plan.cells if cell not in done]
+        hosts.from_first(lambda: _add_samples(writer.folder, plan))
         results = Runner(plan, learners).run(waiting)
         try:
             for task, result in progress.track(results, len(waiting), "results", kept=True):
@@ -62,8 +71,15 @@ def evaluate_learners(
     return hosts.from_first(writer.table_rows)
 
 
+def _add_samples(folder: ResultFolder, plan: CellPlan) -> None:
+    known = {(sample.task, sample.template) for sample in folder.samples()}
+    for name, task in {task.name: task for task, _ in plan.cells}.items():
+        if (task.dataset, task.template) not in known:
+            folder.add_sample(name, plan.data[name].sample(plan.protocol.limit))
+
+
 def _describe(
-    checkpoint: Checkpoint, plan: CellPlan, learners: Mapping[str, Learner]
+    checkpoint: Checkpoint, plan: CellPlan, learners: Mapping[str, Learner], notes: list[str]
 ) -> EvaluationRecord:
     """Returns the record of this evaluation alone, with every cell still pending."""
     record, protocol = checkpoint.record, plan.protocol
@@ -71,7 +87,13 @@ def _describe(
     for task in plan.all_tasks:
         if task.support_sets != {}:
             templates[task.dataset].append(task.template)
-    hashes = {task.name: data_hash(task) for task in plan.tasks}
+    hashes = {task.name: data_hash(task, protocol.split) for task in plan.tasks}
+    for name in {task.name: None for task, _ in plan.cells}:
+        if metrics := plan.data[name].metrics:
+            hashes[metric_key(name)] = ", ".join(metric.name for metric in metrics)
+            if own := [one.function for one in metrics if one.name not in METRICS]:
+                python = "{}.{}".format(*sys.version_info)  # each has its own bytecode
+                hashes[f"the hash of {metric_key(name)} in Python {python}"] = code_hash(*own)
     for task, cell in plan.cells:
         if cell.perturbation == OTHER_TASK:
             hashes[f"the {OTHER_TASK} shots of {task.name}"] = data_hash(plan.donor(task))
@@ -84,7 +106,7 @@ def _describe(
         "limit": protocol.limit,
         "keep_overlap": protocol.keep_overlap,
     }
-    identity |= {} if protocol.pool == PUBLISHED else {"pool": protocol.pool}
+    identity |= {n: value for n in _USUAL if (value := getattr(protocol, n)) != _USUAL[n]}
     for learner in learners.values():
         identity |= learner.identity(checkpoint)
     installed = {dist.name.lower(): dist.version for dist in metadata.distributions() if dist.name}
@@ -99,9 +121,11 @@ def _describe(
         versions={name: installed[name] for name in _LIBRARIES if name in installed},
         templates=templates,
         data_hashes=hashes,
-        query_rows={task.dataset: task.splits["validation"].source_rows for task, _ in plan.cells},
+        query_rows={
+            task.dataset: task.splits[protocol.split].source_rows for task, _ in plan.cells
+        },
         absent=plan.absent,
-        notes=plan.notes + [note for learner in learners.values() for note in learner.notes()],
+        notes=notes + [note for learner in learners.values() for note in learner.notes()],
         pending=[cell for _, cell in plan.cells],
     )
 
@@ -111,7 +135,7 @@ class ResultWriter:
 
     def __init__(self, folder: ResultFolder, record: EvaluationRecord) -> None:
         self.folder, self.record = folder, record
-        self._rows: dict[Cell, tuple[Any, ...]] = {}
+        self._rows: dict[Cell, Row] = {}
         self._losses: Counter[str] = Counter()  # results, by the note that applies to them
 
     def resume(self) -> list[Cell]:
@@ -123,8 +147,13 @@ class ResultWriter:
             )
         if folder.exists():
             old = folder.read_record()
-            for result in folder.results():
+            planned = {cell[:2] for cell in self.record.pending}
+            for name, result in folder.named_results():
                 self._count(result)
+                if result.cell[:2] in planned:
+                    before = {metric_key(name): ", ".join(result.metrics) or ACCURACY}
+                    now = {metric_key(name): ACCURACY} | self.record.data_hashes
+                    check_same_run(folder.path, before, now)
             self.record = _merged(old, self.record, {c.fusion for c in self._rows}, folder.path)
         self.sync()
         return list(self._rows)
@@ -142,10 +171,10 @@ class ResultWriter:
         pending = [cell for cell in dict.fromkeys(self.record.pending) if cell not in self._rows]
         record = replace(self.record, notes=notes, pending=pending, finished=not pending)
         self.folder.write_record(record)
-        write_csv(self.folder.table, [COLUMNS, *self.table_rows()])
+        write_table(self.folder.table, self.table_rows())
 
-    def table_rows(self) -> list[tuple[Any, ...]]:
-        return sorted(self._rows.values())
+    def table_rows(self) -> list[Row]:
+        return [self._rows[cell] for cell in sorted(self._rows)]
 
     @property
     def cut_notes(self) -> list[str]:
@@ -168,8 +197,7 @@ def _merged(
         identity.pop(key, None)
         if key in new.identity:
             identity[key] = new.identity[key]
-    usual = {"pool": PUBLISHED}
-    check_same_run(path, usual | identity, usual | new.identity)
+    check_same_run(path, _USUAL | identity, _USUAL | new.identity)
     check_same_run(path, old.data_hashes, new.data_hashes, part="the data")
     templates = {
         task: list(dict.fromkeys(old.templates.get(task, []) + new.templates.get(task, [])))

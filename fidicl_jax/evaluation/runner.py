@@ -1,24 +1,41 @@
 """Scores the protocol's cells with any learners."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from fidicl_jax.data.examples import Episode, Example
 from fidicl_jax.data.perturbations import perturb
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.evaluation.protocol import TRAIN, Protocol, TaskData
+from fidicl_jax.evaluation.protocol import TRAIN, Protocol
+from fidicl_jax.evaluation.task_data import TaskData
+from fidicl_jax.fusion.beams import Search
+from fidicl_jax.fusion.generation import generate
+from fidicl_jax.fusion.scorer import FusionScorer
 from fidicl_jax.learners.base import Learner, Scorer
 from fidicl_jax.results.folder import OTHER_TASK, Cell, Result
 
 
 class CellPlan:
-    """Every cell that can be measured, worked out before any is, with notes on the rest."""
+    """Every cell that can be measured, worked out before any is, with notes on the rest.
 
-    def __init__(self, store: Store, protocol: Protocol, fusions: Sequence[str]) -> None:
+    Of the `fusions`, only the `generators` can answer a task that has no choices. With
+    `needs_metrics`, they do so only if the task names its metrics.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        protocol: Protocol,
+        fusions: Sequence[str],
+        generators: Collection[str] = (),
+        *,
+        needs_metrics: bool = False,
+    ) -> None:
         self.store, self.protocol = store, protocol
+        self._generators, self._needs_metrics = generators, needs_metrics
         selections = [store.select(name) for name in protocol.task_names]
         self.absent = {name: why for found in selections for name, why in found.absent.items()}
         if self.absent and not protocol.skip_absent:
@@ -41,8 +58,11 @@ class CellPlan:
         elif any(task.support_sets and TRAIN in task.splits for task in self.tasks):
             raise InputError(f"{store.root} was built for --pool train; name the folder above it")
         self.cells: list[tuple[StoredTask, Cell]] = []
-        for task in self.tasks:
-            self._add(TaskData(store, task), fusions)
+        self.data = {task.name: TaskData(store, task, protocol.split) for task in self.tasks}
+        present = (one for one in self.data.values() if protocol.split in one.task.splits)
+        self._ranked = {one.task.dataset for one in present if not one.generates}
+        for data in self.data.values():
+            self._add(data, fusions)
         if not self.cells:
             raise InputError(
                 f"there is nothing to evaluate: {' '.join(self.notes) or 'no task is left'}"
@@ -76,13 +96,27 @@ class CellPlan:
 
     def _add(self, data: TaskData, fusions: Sequence[str]) -> None:
         task = data.task
-        if "validation" not in task.splits:
-            return self._skip("tasks with no validation split", task.dataset)
-        if (self.store.open(task, "validation").gold < 0).all():
+        if data.split not in task.splits:
+            return self._skip(f"tasks with no {data.split} split", task.dataset)
+        # A task's templates are averaged, so they must have the same metrics.
+        generates = data.generates and (task.metrics or task.dataset not in self._ranked)
+        if generates and self._needs_metrics and not task.metrics:
+            return self._skip("tasks that have no choices and name no metrics", task.dataset)
+        if not generates and (self.store.open(task, data.split).gold < 0).all():
             return self._skip("templates whose choices are missing or tokenise alike", task.name)
+        targets = (
+            [data.text(query.target) for query in data.queries(100)[0]] if data.metrics else []
+        )
+        for metric in data.metrics:
+            metric(targets, targets)  # so that a user's function fails before any scoring
         for fusion in fusions:
+            if generates and fusion not in self._generators:
+                self._skip(f"tasks with no choices, as {fusion} cannot generate", task.dataset)
+                continue
             for cell in self.protocol.cells(task, fusion):
-                if self.supports(data, cell) is None:
+                if generates and cell.perturbation in ("random_label", "wrong_label"):
+                    self._skip(f"{cell.perturbation}, for want of choices", cell.task)
+                elif self.supports(data, cell) is None:
                     self._skip(f"{cell.shots} shots, for want of so large a support set", cell.task)
                 else:
                     self.cells.append((task, cell))
@@ -118,29 +152,33 @@ class Runner:
     def run(self, cells: Sequence[tuple[StoredTask, Cell]]) -> Iterator[tuple[StoredTask, Result]]:
         """Yields each cell's result, in order."""
         for (task, fusion), group in groupby(cells, lambda pair: (pair[0], pair[1].fusion)):
-            data, learner = TaskData(self.plan.store, task), self.learners[fusion]
+            data, learner = self.plan.data[task.name], self.learners[fusion]
             queries, skipped = data.queries(self.plan.protocol.limit)
-            held = learner.hold(queries)
+            held = queries if data.generates else learner.hold(queries)
             for _, cell in group:
                 shots = self.plan.supports(data, cell) or []
-                # The scorer, and with it the support cache, is gone before the next is made.
-                scores = list(self._learn(data, cell, shots)(held))
                 is_unseen = self._unseen_test(data, cell)
-                kept = [(q, s) for q, s in zip(queries, scores, strict=True) if is_unseen(q)]
-                if not kept:
+                pairs = zip(queries, self._outputs(data, cell, shots, held), strict=True)
+                if not (kept := [pair for pair in pairs if is_unseen(pair[0])]):
                     raise InputError(f"every query of {task.name} is also one of its shots")
                 yield (
                     task,
-                    Result(
-                        cell,
-                        skipped + len(queries) - len(kept),
-                        [query.row or 0 for query, _ in kept],
-                        [query.gold or 0 for query, _ in kept],
-                        [row.tolist() for _, row in kept],
-                        learner.count_cuts(shots, queries),
-                        learner.count_dropped(shots, queries),
+                    _result(data, cell, *zip(*kept, strict=True))._replace(
+                        skipped=skipped + len(queries) - len(kept),
+                        cut=learner.count_cuts(shots, queries),
+                        dropped=learner.count_dropped(shots, queries),
                     ),
                 )
+
+    def _outputs(
+        self, data: TaskData, cell: Cell, shots: Sequence[Example], queries: Sequence[Example]
+    ) -> list[Any]:
+        """Returns each query's scores, or its answer. The support cache goes with the scorer."""
+        scorer, protocol = self._learn(data, cell, shots), self.plan.protocol
+        if not data.generates:
+            return [scores.tolist() for scores in scorer(queries)]
+        search = Search(protocol.beams, protocol.max_new_tokens)
+        return [*map(data.text, generate(cast(FusionScorer, scorer), queries, search))]
 
     def _learn(self, data: TaskData, cell: Cell, shots: Sequence[Example]) -> Scorer:
         learner = self.learners[cell.fusion]
@@ -160,3 +198,20 @@ class Runner:
         shots = None if keep_all else data.supports(cell.shots, cell.seed)
         shown = {shot.identity for shot in shots or ()}
         return lambda query: query.identity not in shown
+
+
+def _result(
+    data: TaskData, cell: Cell, queries: Sequence[Example], outputs: Sequence[Any]
+) -> Result:
+    rows, answers = [query.row or 0 for query in queries], list(outputs)
+    if data.generates:
+        result = Result(cell, 0, rows, [], [], answers=answers)
+    else:
+        result = Result(cell, 0, rows, [query.gold or 0 for query in queries], list(outputs))
+        if not data.metrics:
+            return result
+        chosen = zip(queries, result.predictions, strict=True)
+        answers = [data.text(query.choices[place]) for query, place in chosen]
+    targets = [data.text(query.target) for query in queries]
+    values = {metric.name: metric.by_query(targets, answers, rows) for metric in data.metrics}
+    return result._replace(metrics=values)

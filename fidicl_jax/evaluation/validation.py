@@ -25,17 +25,20 @@ class StoreValidator:
             limit=settings.limit,
             skip_absent=True,
         )
-        self._plan = CellPlan(store, protocol, [self._method.name])
+        names = [self._method.name]
+        self._plan = CellPlan(store, protocol, names, names, needs_metrics=True)
         for note in self._plan.notes:
             warn(f"in validation: {note}")
         self.absent = self._plan.absent
-        self.fingerprint = key_of([data_hash(task) for task in self._plan.tasks])
+        # A task's first metric is its score, so another would change which step is best.
+        scores = [task.metrics[0] for task in self._plan.tasks if task.metrics]
+        self.fingerprint = key_of([data_hash(task) for task in self._plan.tasks], *scores)
 
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
-        """Returns each task's accuracy, and calls `between` after each template."""
+        """Returns each task's score, and calls `between` after each template."""
         learners = {self._method.name: fusion_learner(self._method, checkpoint)}
-        runner, accuracies = Runner(self._plan, learners), []
+        runner, scores = Runner(self._plan, learners), []
         for _, result in runner.run(self._plan.cells):
-            accuracies.append((result.cell, result.accuracy))
+            scores.append((result.cell, result.score))
             between()
-        return task_means(accuracies)
+        return task_means(scores)

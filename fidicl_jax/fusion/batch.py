@@ -38,6 +38,7 @@ class LaidOut:
     target_starts: Sequence[int] = ()  # within each shot, if a memory module needs them
     weight: float = 1.0  # of each answer token in the loss
     first_number: int = 0  # within the update, the base of its dropout numbers and group ids
+    slot: int = 0  # its place among the update's episodes
 
     def __post_init__(self) -> None:
         self.segments = list(chain.from_iterable(self.groups))
@@ -111,6 +112,7 @@ class Batch(NamedTuple):
     tiles: Tiles
     node_groups: Int[AnyArray, "nodes 2"]  # that it reads: its episode's shots, and its query
     node_number: Int[AnyArray, " nodes"]  # seeds the node's dropout mask
+    node_slot: Int[AnyArray, " nodes"]  # its episode's place in the update
     targets: Int[AnyArray, " nodes"]  # the token that each node predicts
     weights: Float[AnyArray, " nodes"]  # in the loss
     matching: Matching | None = None
@@ -158,7 +160,7 @@ def lay_out(
         sum(episode.nodes for episode in laid[at : at + size]) for at in range(0, len(laid), size)
     ]
     for slot, laid_out in enumerate(laid):
-        laid_out.weight = 1 / counts[slot // size]
+        laid_out.slot, laid_out.weight = slot, 1 / counts[slot // size]
     return laid
 
 
@@ -246,6 +248,7 @@ class EpisodeGroup:
             tiles=self.reading.tiles(places, shape.tiling, shape.shards),
             node_groups=in_nodes(np.repeat(self._answers[:, 1:], self._answers[:, 0], 0), NONE),
             node_number=in_nodes(runs(first + tokens, nodes), NONE),
+            node_slot=in_nodes(np.repeat([episode.slot for episode in episodes], nodes), NONE),
             targets=in_nodes(targets, PAD),
             weights=in_nodes(
                 np.repeat([episode.weight for episode in episodes], nodes), 0, np.float32

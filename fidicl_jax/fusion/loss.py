@@ -169,7 +169,11 @@ def batch_log_probs(
 
 
 def batch_loss(
-    model: T5, batch: Batch, key: Array | None = None, **options: Any
-) -> Float[Array, ""]:
-    """Returns the weighted negative log-likelihood. The options are `batch_log_probs`'s."""
-    return -(batch_log_probs(model, batch, key, **options) * batch.weights).sum()
+    model: T5, batch: Batch, key: Array | None = None, *, by_node: bool = False, **options: Any
+) -> Float[Array, "*nodes"]:
+    """Returns the weighted negative log-likelihood, or with `by_node` the terms that sum to it.
+
+    The other options are `batch_log_probs`'s.
+    """
+    terms = -batch_log_probs(model, batch, key, **options) * batch.weights
+    return terms if by_node else terms.sum()

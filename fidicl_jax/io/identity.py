@@ -52,9 +52,13 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:32]
 
 
-def data_hash(task: Any) -> str:
-    """Returns a hash of a `StoredTask`'s token files and of its sets of shots."""
-    return key_of([receipt.sha256 for receipt in task.splits.values()], task.support_sets)
+def data_hash(task: Any, split: str = "validation") -> str:
+    """Returns a hash of a `StoredTask`'s token files and of its sets of shots.
+
+    The test split counts only where it is the `split` that is read, so adding one orphans nothing.
+    """
+    receipts = [one for name, one in task.splits.items() if name != "test" or name == split]
+    return key_of([receipt.sha256 for receipt in receipts], task.support_sets)
 
 
 def fields_of(part: Any) -> dict[str, Any]:

@@ -134,6 +134,8 @@ class Learner:
     learns_from_scores = True
     # Whether evaluation calls `learn_pooled` once for a data set, and not once for each template.
     pools_templates = False
+    # Whether, from shots with no choices, it makes a T5's `FusionScorer`, which can generate.
+    can_generate = False
 
     def __call__(self, supports: Sequence[Example], /) -> Scorer:
         """Does all the work that depends on the shots alone, and returns the scorer."""

@@ -34,6 +34,8 @@ def causal_method(name: str, windows: int | None) -> Method:
 class CausalLearner(FusionLearner):
     """A query sees as many whole shots as leave room for it. The last of a window go first."""
 
+    can_generate = False
+
     def hold(self, queries: Sequence[Example]) -> Sequence[Example]:
         return queries
 

@@ -59,6 +59,7 @@ class FineTuner(Learner):
         runtime.check_dtype(engine.model.dtype_name, training=True)
         self.engine, self.settings = engine, settings
         self.is_t_few = self.pools_templates = isinstance(settings, TFew)
+        self.can_generate = not self.is_t_few  # whose losses need wrong choices
         self.layout = replace(
             Layout.named("t5", tokenizer),
             zero_shot_input=settings.max_input,

@@ -27,7 +27,7 @@ class FittedFusion(FittedScorer):
 class FusionLearner(Fusion, Learner):
     """Shows the shots to the model in context, by one fusion method. No weight changes."""
 
-    learns_from_scores = False
+    learns_from_scores, can_generate = False, True
 
     def fit(self, supports: SupportSet, state: State) -> Fitted:
         shots = [] if self.method is ZERO_SHOT else supports.tokenize()

@@ -1,20 +1,25 @@
-"""A result folder: `results.csv`, `run.json`, and each query's scores under `scores/`."""
+"""A result folder: `results.csv`, `run.json`, `scores/`, and a sample of text in `queries/`."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 from urllib.parse import quote as quote_url
+from urllib.parse import unquote
 
+from fidicl_jax.data.metrics import ACCURACY
 from fidicl_jax.data.tables.output import defused
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import is_remote, matching, reaching
 from fidicl_jax.io.versioned import read_record, write_versioned
+from fidicl_jax.results.sample import QuerySample
 
-FORMAT_VERSION = 1
+# Version 2 adds metrics, generated answers and the test split. A file with none is version 1.
+FORMAT_VERSION = 2
 OTHER_TASK = "other_task"  # the control whose shots come from another task
 
 
@@ -29,11 +34,12 @@ class Cell(NamedTuple):
     perturbation: str
 
 
-COLUMNS = ("model", *Cell._fields, "scored", "skipped", "accuracy")
+COLUMNS = ("model", *Cell._fields, "scored", "skipped", ACCURACY)
+Row = dict[str, Any]  # of results.csv: the values of `COLUMNS`, and then of any further metrics
 
 
 class Result(NamedTuple):
-    """One cell's scores. The three lists have an entry for each query that was scored."""
+    """One cell's scores. A list has an entry for each query that was scored, or else is empty."""
 
     cell: Cell
     skipped: int  # queries that could not be ranked, or were among the shots
@@ -42,6 +48,9 @@ class Result(NamedTuple):
     scores: list[list[float]]  # a score for each of its choices
     cut: int = 0  # queries and shots that lost their end to a length limit
     dropped: int = 0  # shots that some query had no room for, in a decoder-only model's context
+    # For a task that names metrics, each one's `Metric.by_query`. The first is the task's score.
+    metrics: Mapping[str, list[float]] = {}
+    answers: Sequence[str] = ()  # generated ones, in place of `gold` and `scores`
 
     @property
     def predictions(self) -> list[int]:
@@ -53,12 +62,22 @@ class Result(NamedTuple):
         return [guess == gold for guess, gold in zip(self.predictions, self.gold, strict=True)]
 
     @property
-    def accuracy(self) -> float:
-        return sum(self.correct) / len(self.gold)
+    def by_metric(self) -> dict[str, Sequence[float]]:
+        """Each metric's value for each query, the task's score first."""
+        return {**self.metrics, ACCURACY: self.correct} if self.gold else {**self.metrics}
 
-    def table_row(self, model: str) -> tuple[Any, ...]:
-        """Returns the values of `COLUMNS`."""
-        return model, *self.cell, len(self.gold), self.skipped, self.accuracy
+    @property
+    def accuracy(self) -> float:
+        return fmean(self.by_metric[ACCURACY])
+
+    @property
+    def score(self) -> float:
+        return fmean(next(iter(self.by_metric.values())))
+
+    def table_row(self, model: str) -> Row:
+        values = model, *self.cell, len(self.rows), self.skipped, None
+        means = {name: fmean(values) for name, values in self.by_metric.items()}
+        return dict(zip(COLUMNS, values, strict=True)) | means
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +99,15 @@ class EvaluationRecord:
     finished: bool = False
 
 
+def metric_key(task: str) -> str:
+    """Returns the key in `data_hashes` of a seqio task's metrics, unless that is accuracy alone."""
+    return f"the metrics of {task}"
+
+
+def is_metric_key(key: str) -> bool:
+    return key.startswith(metric_key(""))
+
+
 class ResultFolder:
     """Reads and writes the files of one result folder."""
 
@@ -96,29 +124,53 @@ class ResultFolder:
         return read_record(self.path / "run.json", FORMAT_VERSION, EvaluationRecord)
 
     def write_record(self, record: EvaluationRecord) -> None:
-        write_versioned(self.path / "run.json", FORMAT_VERSION, asdict(record), indent=1)
+        is_new = "split" in record.identity or any(map(is_metric_key, record.data_hashes))
+        write_versioned(self.path / "run.json", 2 if is_new else 1, asdict(record), indent=1)
 
     def layout(self) -> str | None:
         """Returns the token layout that the results here were scored in, if there are any."""
         return self.read_record().identity.get("layout") if self.exists() else None
 
     def results(self) -> Iterator[Result]:
-        """Reads the score files, a few at a time."""
+        return (result for _, result in self.named_results())
+
+    def named_results(self) -> Iterator[tuple[str, Result]]:
+        """Reads the score files, a few at a time, and yields each with its seqio task's name."""
         paths = matching(self.path / "scores", "*/*.json")
         # A run has hundreds of files, and in a bucket each costs a round trip.
         step = 16 if is_remote(self.path) else 1
         with ThreadPoolExecutor(step) as pool:
             for start in range(0, len(paths), step):
-                yield from pool.map(_read_result, paths[start : start + step])
+                some = paths[start : start + step]
+                names = (unquote(path.parent.name) for path in some)
+                yield from zip(names, pool.map(_read_result, some), strict=True)
 
     def add(self, seqio_name: str, result: Result) -> None:
         """Writes a result's score file, in the subfolder of its seqio task."""
         file = "-".join(map(str, result.cell[2:]))
         path = self.path / "scores" / quote_url(seqio_name, safe="") / f"{file}.json"
-        fields = {
-            name: value for name, value in result._asdict().items() if value or name != "dropped"
-        }
-        write_versioned(path, FORMAT_VERSION, fields | {"cell": result.cell._asdict()})
+        later = "dropped", "metrics", "answers"
+        fields = {name: v for name, v in result._asdict().items() if v or name not in later}
+        write_versioned(path, 2 if result.metrics else 1, fields | {"cell": result.cell._asdict()})
+
+    def samples(self) -> Iterator[QuerySample]:
+        """Reads `queries/`, which an older folder lacks, and which a user may delete."""
+        for path in matching(self.path / "queries", "*.json"):
+            yield read_record(path, FORMAT_VERSION, QuerySample, "delete it")
+
+    def add_sample(self, seqio_name: str, sample: QuerySample) -> None:
+        path = self.path / "queries" / f"{quote_url(seqio_name, safe='')}.json"
+        write_versioned(path, 1, asdict(sample))
+
+
+def columns_of(rows: Iterable[Row], first: Sequence[str] = COLUMNS) -> list[str]:
+    """Returns the usual columns, and then one for each further metric that any row has."""
+    return [*dict.fromkeys([*first, *(name for row in rows for name in row)])]
+
+
+def write_table(path: Path, rows: Sequence[Row], first: Sequence[str] = COLUMNS) -> None:
+    columns = columns_of(rows, first)
+    write_csv(path, [columns, *(map(row.get, columns) for row in rows)])
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
@@ -130,7 +182,9 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 def _read_result(path: Path) -> Result:
     remedy = "delete it and evaluate again"
     result = read_record(path, FORMAT_VERSION, Result, remedy)
-    if not (len(result.rows) == len(result.gold) == len(result.scores) > 0 and all(result.scores)):
+    lists = [result.answers] if result.answers and result.metrics else [result.gold, result.scores]
+    lengths = {len(one) for one in (result.rows, *lists, *result.metrics.values())}
+    if not (len(lengths) == 1 and result.rows and all(result.scores)):
         task, template = result.cell[:2]
         raise InputError(f"{path}: the scores of {task}, {template} are damaged; {remedy}")
     return result

@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from fidicl_jax.data.store import Store, StoredTask
+from fidicl_jax.data.store import Store
+from fidicl_jax.data.token_file import TokenFile
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.identity import data_hash
 from fidicl_jax.model.causal_tokenizer import tokenizer_of
@@ -24,10 +26,13 @@ _SCHEMA = pa.schema(
         "gold": pa.int64(),
         "prediction": pa.int64(),
         "scores": pa.list_(pa.float64()),
+        "target": pa.string(),
+        "answer": pa.string(),
     }
 )
 _Name = str | os.PathLike[str] | None
-_Texts = dict[int, list[tuple[str, list[str]]]]  # by source row, each query's text and choices
+# By source row, each query's text, and its choices or else its target.
+_Texts = dict[int, list[tuple[str, list[str] | str]]]
 
 
 def read(
@@ -36,11 +41,12 @@ def read(
     """Yields a table of the queries of each of `cells`. None stands for the folder's own record."""
     record = folder.read_record()
     store = _open_store(record, store_root, model)
+    split = record.identity.get("split", "validation")
     # A store may have been built again since, and other text must never stand beside old scores.
     tasks = {
         (task.dataset, task.template): task
         for name, recorded in record.data_hashes.items()
-        if (task := store.task(name)) and data_hash(task) == recorded
+        if (task := store.task(name)) and data_hash(task, split) == recorded
     }
     missing = set(cells)
     results = (result for result in folder.results() if result.cell in cells)
@@ -51,7 +57,8 @@ def read(
                 "data has changed, or was never there; name the original store with store="
             )
         group_results = list(group)
-        texts = _decode(store, tasks[key], {row for r in group_results for row in r.rows})
+        rows = {row for result in group_results for row in result.rows}
+        texts = _decode(store, store.open(tasks[key], split), rows, bool(group_results[0].answers))
         for result in group_results:
             missing.discard(result.cell)
             yield result.cell, _table(result, texts)
@@ -76,13 +83,15 @@ def _open_store(record: EvaluationRecord, root: _Name, model: _Name) -> Store:
     return store
 
 
-def _decode(store: Store, task: StoredTask, rows: set[int]) -> _Texts:
+def _decode(store: Store, file: TokenFile, rows: set[int], generated: bool) -> _Texts:
     decode_choice = lru_cache(256)(store.tokenizer.decode)
     texts: _Texts = {}
-    for query in store.open(task, "validation"):
-        if query.gold is not None and (row := query.row or 0) in rows:
-            choices = list(map(decode_choice, query.choices))
-            texts.setdefault(row, []).append((store.tokenizer.decode(query.input), choices))
+    for query in file:
+        if (generated or query.gold is not None) and (row := query.row or 0) in rows:
+            rest = (
+                decode_choice(query.target) if generated else [*map(decode_choice, query.choices)]
+            )
+            texts.setdefault(row, []).append((store.tokenizer.decode(query.input), rest))
     return texts
 
 
@@ -94,6 +103,11 @@ def _table(result: Result, texts: _Texts) -> pa.Table:
         if count == len(texts.get(row, ()))
     }
     queries = [next(whole[row]) if row in whole else (None, None) for row in result.rows]
-    text, choices = zip(*queries, strict=True)
-    columns = [result.rows, text, choices, result.gold, result.predictions, result.scores]
-    return pa.Table.from_pydict(dict(zip(_SCHEMA.names, columns, strict=True)), _SCHEMA)
+    text, rest = zip(*queries, strict=True)
+    columns: dict[str, Any] = {"row": result.rows, "text": text}
+    if result.answers:
+        columns |= {"target": rest, "answer": result.answers}
+    else:
+        columns |= {"choices": rest, "gold": result.gold, "prediction": result.predictions}
+        columns["scores"] = result.scores
+    return pa.Table.from_pydict(columns, pa.schema(map(_SCHEMA.field, columns)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from fidicl_jax.io.paths import reaching
 from fidicl_jax.io.versioned import read_record, write_versioned
-from fidicl_jax.results.folder import COLUMNS, ResultFolder, write_csv
+from fidicl_jax.results.folder import COLUMNS, ResultFolder, Row, write_table
 
 FORMAT_VERSION = 1
 PENDING, FINISHED, FAILED, BLOCKED = "pending", "finished", "failed", "blocked"
@@ -65,9 +65,9 @@ class StudyFolder:
 
     def write_table(self, names: Sequence[str]) -> None:
         """Joins the results.csv of these runs into the study's own."""
-        rows = [["run", *COLUMNS]]
+        rows: list[Row] = []
         for name in names:
             with reaching(table := self.results(name).table):
                 text = table.read_bytes().decode() if table.exists() else ""
-            rows += [[name, *row] for row in csv.reader(io.StringIO(text, newline=""))][1:]
-        write_csv(self.path / "results.csv", rows)
+            rows += ({"run": name, **row} for row in csv.DictReader(io.StringIO(text, newline="")))
+        write_table(self.path / "results.csv", rows, ("run", *COLUMNS))

@@ -64,7 +64,10 @@ def _code_hash(data: Data) -> str:
 def _files_hash(data: Data, models: Iterable[str]) -> str:
     """The modules must have been loaded. Models and data sets on the Hub count by name alone."""
     files = [
-        Path(name) for task in data.own_tasks for name in (task.train, task.validation) if name
+        Path(name)
+        for task in data.own_tasks
+        for name in (task.train, task.validation, task.test)
+        if name
     ]
     if data.modules and (own := sys.modules.get("fidicl_jax.tasks.own")):
         files += own.files()

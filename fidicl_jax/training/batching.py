@@ -37,6 +37,7 @@ class Update(NamedTuple):
     loss_divisor: float  # for logging only: the loss is shown divided by it
     needed: Work
     shapes: Sequence[Shape] = ()  # of each `Batch`
+    tasks: Sequence[str] = ()  # for logging only: the data set of each slot
 
     @property
     def places(self) -> int:

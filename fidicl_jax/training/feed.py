@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -34,12 +34,19 @@ def draw(sampler: Sampler, count: int, steps_done: int) -> list[Episode]:
     return [sampler.episode(steps_done, slot) for slot in range(count)]
 
 
+def _prepare(
+    pack: Callable[[Sequence[Episode]], Update], sampler: Sampler, count: int, steps_done: int
+) -> Update:
+    episodes = draw(sampler, count, steps_done)
+    return pack(episodes)._replace(tasks=[sampler.datasets[episode.task] for episode in episodes])
+
+
 def updates(trainer: "Trainer", sampler: Sampler, start: int) -> Generator[Update, None, None]:
     """Yields the prefetched updates of the steps after `start`."""
     episodes, steps = trainer.run.episodes, range(start, trainer.run.training.steps)
 
     def build(step: int) -> Update:
-        return trainer.pack(draw(sampler, episodes.count, step))
+        return _prepare(trainer.pack, sampler, episodes.count, step)
 
     # The other process knows neither a recipe nor a user's method or sampler.
     plain = type(sampler) is Sampler and not (trainer.recipe.name or identity_of(episodes.method))
@@ -95,7 +102,7 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     batcher, sampler, count, steps = pickle.load(sys.stdin.buffer)
     for step in steps:
-        update = batcher(draw(sampler, count, step))
+        update = _prepare(batcher, sampler, count, step)
         pickle.dump(update._replace(episodes=[]), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
         sys.stdout.buffer.flush()
 

@@ -32,6 +32,7 @@ from fidicl_jax.training.objectives import Metrics, Objective
 from fidicl_jax.training.params import Params, method_params_of
 from fidicl_jax.training.recipe import Recipe
 from fidicl_jax.training.setup import StepSetup
+from fidicl_jax.training.task_losses import SLOT_TOTALS, slot_totals
 
 _LENGTHS, _TARGET_LENGTHS = (64, 128, 192), (8,)  # besides the longest that there can be
 
@@ -45,6 +46,7 @@ class Episodes(NamedTuple):
     classes: Int[AnyArray, "episodes shots"]
     targets: Int[AnyArray, "episodes queries target_length"]  # padded with NONE
     first_number: Int[AnyArray, " episodes"]  # seeds the dropout masks
+    slot: Int[AnyArray, " episodes"]  # its place in the update
     weight: Float[AnyArray, " episodes"]  # of each target token
     share: Float[AnyArray, " episodes"]  # of the mean auxiliary loss
     divisor: Float[AnyArray, " episodes"]  # the number of means that the main loss sums
@@ -63,10 +65,13 @@ class HookedRecipe(Recipe):
                 params = frozen | trained
                 model = skeleton.model(skeleton.cast(params, setup.dtype))
                 options = setup.encoder_options | {"remat": setup.remat_for(batch.rows.ids.size)}
-                loss, aux = losses(
+                each, aux = losses(
                     model, skeleton.method, method_params_of(params), batch, key, **options
                 )
-                metrics = {"loss": loss} | ({"aux_loss": aux} if skeleton.method.aux_loss else {})
+                loss, weights = each.sum(), batch.weight * (batch.targets != NONE).sum((1, 2))
+                totals = slot_totals(each, weights, batch.slot, setup.run.episodes.count)
+                metrics = {"loss": loss, SLOT_TOTALS: totals}
+                metrics |= {"aux_loss": aux} if skeleton.method.aux_loss else {}
                 return loss + aux * batch.divisor.max(), metrics
 
             return jax.grad(total, has_aux=True)(trainable)
@@ -129,6 +134,7 @@ def _stacked(
             classes,
             padded(one.answers if one else [], queries, target_length),
             np.int32(one.first_number if one else 0),
+            np.int32(one.slot if one else 0),
             *np.array([one.weight if one else 0, share, divisor], np.float32) * is_real,
         )
 
@@ -144,8 +150,8 @@ def losses(
     batch: Episodes,
     key: Array,
     **options: Any,
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Returns the weighted negative log-likelihood, and the weighted auxiliary loss."""
+) -> tuple[Float[Array, " episodes"], Float[Array, ""]]:
+    """Returns each episode's weighted negative log-likelihood, and the weighted auxiliary loss."""
     shots, rate = batch.classes.shape[1], model.config.dropout_rate
     is_real = batch.rows.segment != NONE
     # Tokens are numbered as in a packed batch, so they get the same dropout masks.
@@ -181,4 +187,4 @@ def losses(
         return -(log_probs * scored).sum() * one.weight, aux * one.share
 
     loss, aux = jax.vmap(of_episode)(batch, encoded.reshape(*is_real.shape, -1), counted[:, -1])
-    return loss.sum(), aux.sum()
+    return loss, aux.sum()

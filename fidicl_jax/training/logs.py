@@ -17,6 +17,9 @@ from fidicl_jax.io.atomic import naming_full_disk, replacing
 from fidicl_jax.io.paths import copy_file, is_remote, make_folder, reaching
 
 METRICS, VALIDATION, TENSORBOARD = "metrics.jsonl", "validation.jsonl", "tensorboard"
+# TensorBoard's groups for a log's own numbers and for its tasks'. Training may draw hundreds of
+# tasks, whose charts would bury the others.
+_GROUPS = {METRICS: ("train", "task_loss"), VALIDATION: ("validation", "validation")}
 _WRITING_SHARE = 0.005  # of the time, at most
 
 
@@ -56,13 +59,10 @@ class Logs:
     def add(self, name: str, line: Mapping[str, Any]) -> None:
         self._lines[name].append(json.dumps(line) + "\n")
         self._changed.add(name)
-        prefix = "train" if name == METRICS else "validation"
-        numbers = {**line.get("tasks", {}), **line}
-        values = [
-            summary_pb2.Summary.Value(tag=f"{prefix}/{tag}", simple_value=value)
-            for tag, value in numbers.items()
-            if tag not in ("step", "tasks")
-        ]
+        group, task_group = _GROUPS[name]
+        numbers = {f"{task_group}/{task}": x for task, x in line.get("tasks", {}).items()}
+        numbers |= {f"{group}/{key}": x for key, x in line.items() if key not in ("step", "tasks")}
+        values = [summary_pb2.Summary.Value(tag=tag, simple_value=x) for tag, x in numbers.items()]
         self._event(line["step"], summary=summary_pb2.Summary(value=values))
         if name == VALIDATION or time.monotonic() >= self._due:
             self.flush()

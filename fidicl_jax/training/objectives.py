@@ -12,6 +12,7 @@ from fidicl_jax.fusion.batch import Batch
 from fidicl_jax.fusion.loss import batch_loss
 from fidicl_jax.model.t5 import Remat
 from fidicl_jax.training.params import Params, Skeleton, method_params_of
+from fidicl_jax.training.task_losses import SLOT_TOTALS, slot_totals
 
 Metrics = dict[str, Array]
 # (trainable, frozen, micro-batch, key, step) -> (gradients, metrics). Both results are summed over
@@ -30,6 +31,29 @@ def from_loss(loss: Loss) -> Objective:
             trainable
         )
         return grads, {"loss": value}
+
+    return objective
+
+
+def from_node_losses(
+    loss: Loss, slots: int, batch_of: Callable[[Any], Batch] = lambda batch: batch
+) -> Objective:
+    """Like `from_loss`, for a `loss` with a term for each node, which is also totalled by slot.
+
+    `batch_of` finds the `Batch` within a recipe's own kind of micro-batch.
+    """
+
+    def objective(
+        trainable: Params, frozen: Params, batch: Any, key: Array, step: Array
+    ) -> tuple[Params, Metrics]:
+        def total(trained: Params) -> tuple[Array, Array]:
+            terms = loss(frozen | trained, batch, key, step)
+            return terms.sum(), terms
+
+        (value, terms), grads = jax.value_and_grad(total, has_aux=True)(trainable)
+        packed = batch_of(batch)
+        totals = slot_totals(terms, packed.weights, packed.node_slot, slots)
+        return grads, {"loss": value, SLOT_TOTALS: totals}
 
     return objective
 

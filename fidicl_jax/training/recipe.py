@@ -47,7 +47,8 @@ class Recipe:
 
     def objective(self, setup: StepSetup) -> objectives.Objective:
         """Returns the function from parameters and a micro-batch to gradients."""
-        return objectives.from_loss(setup.cross_entropy())
+        loss = setup.cross_entropy(by_node=True)
+        return objectives.from_node_losses(loss, setup.run.episodes.count)
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         """Fits the micro-batches' shapes to a sample of updates, and returns a batch of each."""

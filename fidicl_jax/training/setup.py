@@ -80,13 +80,14 @@ class StepSetup:
             return self._room.remat(tokens)
         return Remat.LAYERS if forced else Remat.NOTHING
 
-    def cross_entropy(self, smoothing: float = 0.0) -> objectives.Loss:
+    def cross_entropy(self, smoothing: float = 0.0, *, by_node: bool = False) -> objectives.Loss:
         """Returns the loss of meta-training, as a function of the parameters and a micro-batch."""
         return objectives.cross_entropy(
             self.skeleton,
             self.dtype,
             remat=self.remat_for,
             smoothing=smoothing,
+            by_node=by_node,
             **self.encoder_options,
         )
 

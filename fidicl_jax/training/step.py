@@ -30,7 +30,7 @@ class State(NamedTuple):
     opt_state: optax.OptState
 
 
-_add = jax.jit(jnp.add)
+_add = jax.jit(optax.tree.add)  # one program for all of an objective's metrics
 
 
 def device_bytes(tree: Any) -> int:
@@ -138,9 +138,9 @@ class Step:
                 for bundle in map(self._bundle, batches):
                     lowered = self._trace_accumulate(bundle).lower()
                     jobs[jax.tree.structure(bundle)] = pool.submit(lowered.compile)
+                    metrics = jax.tree.map(self._replicated_zeros, lowered.out_info[1])
+                    _add(metrics, metrics)
                 self._grads = self._zeros()
-                zero = sharding.upload(np.zeros((), np.float32), sharding.along(self.mesh))
-                _add(zero, zero)
                 for key, job in jobs.items():
                     self._ahead[key] = job.result()
                     yield
@@ -164,12 +164,14 @@ class Step:
         trainable, opt_state, self._grads, norms = apply(
             state.trainable, state.opt_state, grads, np.float32(rate)
         )
-        total = jax.tree.map(lambda *each: reduce(_add, each), *parts)
-        return State(trainable, state.frozen, opt_state), total | norms
+        return State(trainable, state.frozen, opt_state), reduce(_add, parts) | norms
 
     def trace(self, batch: Any) -> tuple[jax.stages.Traced, jax.stages.Traced]:
         """Accumulating and applying. Only the shapes of `batch` are read."""
         return self._trace_accumulate(self._bundle(batch)), self._trace_apply()
+
+    def _replicated_zeros(self, like: jax.ShapeDtypeStruct) -> Array:
+        return sharding.upload(np.zeros(like.shape, like.dtype), sharding.along(self.mesh))
 
     def _bundle(self, batch: Any) -> Bundle:
         return Bundle.of(batch, sharding.batch_shards(self.mesh))

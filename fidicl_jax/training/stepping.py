@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,9 +16,10 @@ from fidicl_jax.training.batching import Update
 from fidicl_jax.training.objectives import Metrics
 from fidicl_jax.training.step import State
 from fidicl_jax.training.stopping import StopRequest
+from fidicl_jax.training.task_losses import SLOT_TOTALS, by_task
 from fidicl_jax.training.trainer import Trainer
 
-StepMetrics = dict[str, float]  # a line of metrics.jsonl
+StepMetrics = dict[str, Any]  # a line of metrics.jsonl: numbers, and a dict of them under "tasks"
 
 
 class FinishedStep(NamedTuple):
@@ -77,7 +78,9 @@ class _Meter:
 
     def read(self, step: int, update: Update, rate: float, metrics: Metrics) -> StepMetrics:
         """Waits for the step's metrics, and raises an `InputError` if one is not finite."""
-        values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        fetched = jax.device_get(metrics)
+        totals = fetched.pop(SLOT_TOTALS, None)
+        values = {name: float(value) for name, value in fetched.items()}
         if broken := [name for name in ("loss", *values) if not math.isfinite(values[name])]:
             raise InputError(
                 f"{broken[0]} is {values[broken[0]]} at step {step:,}, which was not saved; "
@@ -100,4 +103,5 @@ class _Meter:
             "padding": 1 - sums["tokens"] / sums["places"],
             "input_wait": sums["wait"] / seconds,
             "utilization": sums["flops"] / seconds / self._peak_flops,
+            **({} if totals is None else {"tasks": by_task(totals, update.tasks)}),
         }

@@ -53,7 +53,7 @@ class WorkFolder:
         self._logs = Logs(self.path, self.start, self._stack) if hosts.is_first() else None
         self.write_summary(exported=None)
 
-    def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         """Logs a step if that is due, and raises the failure of any save in the background."""
         if self._logs and self._job.config.logs_at(step):
             self._logs.add(METRICS, metrics)

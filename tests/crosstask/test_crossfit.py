@@ -7,12 +7,12 @@ import pytest
 
 from fidicl_jax import InputError
 from fidicl_jax.cli.main import main
-from fidicl_jax.crosstask.crossfit.metrics import measure
 from fidicl_jax.crosstask.crossfit.partition import PARTITIONS, PARTS, TASKS, Partition
 from fidicl_jax.crosstask.crossfit.upstream import CrossFit
 from fidicl_jax.data.episodes import Sampler
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import samples
+from fidicl_jax.data.metrics import measure
 from fidicl_jax.results.gains import Comparison
 from tests import stores
 

@@ -3,10 +3,13 @@ from dataclasses import replace
 from random import Random
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import f1_score
 
 from fidicl_jax import InputError
-from fidicl_jax.crosstask.heads.batch import HeadBatcher
+from fidicl_jax.crosstask.heads import scores
+from fidicl_jax.crosstask.heads.batch import HeadBatcher, total_loss
 from fidicl_jax.crosstask.heads.classify import classify_file
 from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
 from fidicl_jax.crosstask.heads.trained import TrainedHeads
@@ -17,6 +20,7 @@ from tests import stores
 GIN = "runs/heads_smoke.gin"
 WORDS = {"animal": ["dog", "cat", "horse", "hippopotamus"], "food": ["bread", "rice", "soup"]}
 KINDS = {"sort": "classes", "pick": "choices", "tag": "tags", "infer": "nli"}
+KINDS |= {"price": "regression", "topics": "multilabel"}
 
 
 def made_up(kind, rng):
@@ -28,6 +32,12 @@ def made_up(kind, rng):
         return f"{words[0]} {filler}", labels[0], names
     if kind == "tags":
         return " ".join(words), " ".join(str(names.index(label)) for label in labels), names
+    if kind == "regression":  # far from zero, where a head starts
+        return f"{words[0]} {filler}", {"animal": "-1500.5", "food": "-500.5"}[labels[0]], []
+    if kind == "multilabel":
+        said = rng.choice(["dog", "the"]), rng.choice(["rice", "the"])
+        numbers = " ".join(str(label) for label, word in enumerate(said) if word != "the")
+        return f"{' '.join(said)} {filler}", numbers or "none", names
     if kind == "nli":
         said = labels[0]
         return (
@@ -63,9 +73,9 @@ def export(fidicl, store, tmp_path_factory):
         store.write(name, replace(store.select(name).tasks[0], template=kind))
     bind = [f"Episodes.mixtures={dict.fromkeys(KINDS, 1)}", f"Validation.tasks={list(KINDS)}"]
     bind += [
-        "Training.steps=80",
-        "Validation.every=80",
-        "Episodes.count=4",
+        "Training.steps=140",
+        "Validation.every=140",
+        "Episodes.count=5",
         "Validation.limit=16",
         "Optimizer.learning_rate=3e-2",
     ]
@@ -80,10 +90,13 @@ def test_heads_with_one_set_of_labels_share_weights_but_not_biases():
         ("c", "tags", "xyz"),
         ("d", "choices", ""),
         ("e", "choices", ""),
+        ("f", "multilabel", "xy"),
     ]
     table = HeadTable([Head(*one) for one in heads])
-    assert table.weight_rows == {"a": [0, 1], "b": [1, 0], "c": [2, 3, 4], "d": [5], "e": [6]}
-    assert [row for rows in table.bias_rows.values() for row in rows] == list(range(9))
+    assert table.weight_rows == dict(
+        zip("abcdef", [[0, 1], [1, 0], [2, 3, 4], [5], [6], [7, 8]], strict=True)
+    )
+    assert [row for rows in table.bias_rows.values() for row in rows] == list(range(11))
 
 
 def test_a_tagger_reads_each_words_first_token(checkpoint):
@@ -99,11 +112,53 @@ def test_a_tagger_reads_each_words_first_token(checkpoint):
 
 
 def test_every_kind_of_head_learns(fidicl, export, capsys):
-    scores = json.loads((export.parent / "validation.jsonl").read_text())["tasks"]
-    assert list(scores) == list(KINDS)
-    assert min(scores.values()) > 0.8
+    found = json.loads((export.parent / "validation.jsonl").read_text())["tasks"]
+    assert list(found) == list(KINDS)
+    assert min(found.values()) > 0.8
     assert fidicl("heads", "--model", export, "--score", "--task", "tag", "--limit", 16) == 0
     assert "100.0%" in capsys.readouterr().out
+    for task, columns in (("price", "pearson rmse rmse_of_mean"), ("topics", "micro_f1 macro_f1")):
+        assert fidicl("heads", "--model", export, "--score", "--task", task, "--limit", 16) == 0
+        assert f"kind {columns}" in " ".join(capsys.readouterr().out.split())
+
+
+def test_numbers_and_label_sets_have_losses_of_their_own(checkpoint):
+    table = HeadTable([Head("r", "regression", [], 10, 2), Head("m", "multilabel", "xyz")])
+    build, encode = HeadBatcher(table, checkpoint.tokenizer, 64, 1), checkpoint.tokenizer.encode
+
+    def loss(task, target):
+        example = Example(np.array([100]), tuple(encode(target)))
+        batch, *_ = build(task, [example], np.array([True]))
+        return total_loss(batch, np.ones_like(batch.target))
+
+    assert loss("r", "4.0") == pytest.approx((1 - -3) ** 2 / 2)
+    assert loss("m", "0 2") == pytest.approx(2 * np.log1p(1 / np.e) + np.log1p(np.e))
+    assert loss("m", "none") == pytest.approx(3 * np.log1p(np.e))
+
+
+def test_scores_match_their_definitions():
+    predicted, gold = np.random.default_rng(0).random((2, 30, 4)) < [0.2, 0.5, 0.8, 0]
+    found = scores.of_label_sets(predicted, gold)
+    for mean in ("micro", "macro"):
+        expected = f1_score(gold[:, :3], predicted[:, :3], average=mean)
+        assert found[f"{mean}_f1"] == pytest.approx(expected)
+    numbers = np.array([1.0, 3.0])
+    expected = {"pearson": -1, "rmse": 2, "rmse_of_mean": 1}
+    assert scores.of_numbers(numbers[::-1], numbers) == pytest.approx(expected)
+    assert scores.of_numbers(np.zeros(2), numbers)["pearson"] == 0
+
+
+def test_a_regression_head_answers_in_its_tasks_units(fidicl, export, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("text\nrice 101\ndog 101\n")
+    flags = "--model", export, "--task", "price", "--queries", tmp_path / "in.csv"
+    assert fidicl("heads", *flags, "--output", tmp_path / "out.parquet") == 0
+    table = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert table == {
+        "text": ["rice 101", "dog 101"],
+        "prediction": pytest.approx([-500, -1500], abs=200),
+    }
+    assert fidicl("heads", *flags) == 0
+    assert float(capsys.readouterr().out.split()[2]) == pytest.approx(table["prediction"][0], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +171,8 @@ def test_every_kind_of_head_learns(fidicl, export, capsys):
             {"text": "soup hippopotamus dog rice"},
             ["food", "animal", "animal", "food"],
         ),
+        ("--task topics", {"text": "dog rice 101"}, ["animal", "food"]),
+        ("--task topics", {"text": "the the 101"}, []),
         ("--labels food,animal", {"text": "101"}, "animal"),
     ],
 )

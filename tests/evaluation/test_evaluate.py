@@ -13,7 +13,8 @@ import pytest
 
 from fidicl_jax import FidiclWarning, InputError
 from fidicl_jax.evaluation.evaluate import evaluate_learners
-from fidicl_jax.evaluation.protocol import Protocol, TaskData
+from fidicl_jax.evaluation.protocol import Protocol
+from fidicl_jax.evaluation.task_data import TaskData
 from fidicl_jax.fusion.engine import Engine
 from fidicl_jax.io import progress
 from fidicl_jax.learners.registry import make_learners

@@ -93,7 +93,7 @@ def test_training_scores_as_the_cache_does(checkpoint, name):
         plain, method, method.initial(32), batch, jax.random.key(0)
     )
     right = scores(checkpoint, name)[range(4), [query.gold for query in QUERIES]]
-    assert loss == pytest.approx(-right.sum() / laid[0].nodes, abs=1e-4)
+    assert loss.sum() == pytest.approx(-right.sum() / laid[0].nodes, abs=1e-4)
     marked = sum(len(checkpoint.tokenizer.encode("# Output #")) + len(s.target) + 1 for s in SHOTS)
     assert aux == (2 * marked if name == "own" else 0)
 

@@ -30,7 +30,7 @@ _VALUES = {
     "suite": ["data.paper.SUITES", "data.paper.HELD_OUT"],
     "upstream": ["crosstask.crossfit.upstream.METHODS"],
     "partition": ["crosstask.crossfit.partition.PARTITIONS"],
-    "metric": ["crosstask.crossfit.metrics.METRICS"],
+    "metric": ["data.metrics.METRICS"],
     "router": ["crosstask.experts.settings.ROUTERS"],
     "selection": ["crosstask.experts.settings.LEARNT", "crosstask.experts.settings.BASELINES"],
     "task-vectors": ["crosstask.experts.settings.VECTORS"],

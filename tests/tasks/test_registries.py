@@ -9,7 +9,7 @@ from fidicl_jax import InputError
 from fidicl_jax.crosstask.crossfit.partition import TASKS
 from fidicl_jax.data import paper
 from fidicl_jax.data.store import Store
-from fidicl_jax.evaluation.protocol import TaskData
+from fidicl_jax.evaluation.task_data import TaskData
 from fidicl_jax.io.paths import cache_dir
 from fidicl_jax.tasks import catalog, meta_test, promptsource
 from fidicl_jax.tasks.build import build

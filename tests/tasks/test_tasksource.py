@@ -3,15 +3,18 @@
 import json
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import cloudpickle
 import datasets
 import pytest
 import seqio
 import tasksource
+from tasksource import eval_only, parked
 
+from fidicl_jax.cli.main import main
 from fidicl_jax.errors import InputError
-from fidicl_jax.tasks import annotated, tasksource_tasks
+from fidicl_jax.tasks import annotated, catalog, tasksource_tasks
 from fidicl_jax.tasks.held_out import held_out_reason
 from fidicl_jax.tasks.hub import Pins
 from fidicl_jax.tasks.rows import Absent
@@ -33,6 +36,13 @@ def source(name):
 
 def sources(mixture):
     return [task.source for task in seqio.MixtureRegistry.get(mixture).tasks]
+
+
+def registered():
+    """The catalog and id of each annotation that has a task."""
+    found = (task.source for task in catalog.all_tasks())
+    entries = [one.entry for one in found if isinstance(one, tasksource_tasks.LibrarySource)]
+    return {("multilingual" if entry.multilingual else "english", entry.id) for entry in entries}
 
 
 def rendered(one, split="train", cap=None):
@@ -73,7 +83,7 @@ def test_the_mixtures_are_large_and_hold_their_recast():
 
 def test_no_mixture_touches_a_held_out_source():
     listed = [*tasksource.list_tasks().id, *tasksource.list_tasks(multilingual=True).id]
-    used = {one.entry.id for mixture in MIXTURES for one in sources(mixture)}
+    used = {name for _, name in registered()}
     for name in CONTAMINATED:
         matches = {task for task in listed if f"{task}/".startswith(f"{name}/")}
         assert matches, f"{name} is no longer in the library"
@@ -87,9 +97,37 @@ def test_the_guard_matches_whole_words_of_any_name():
     assert held_out_reason(["WANLI", "quartz", "wice", "cbt/ne"]) is None
 
 
-def test_numeric_and_multi_label_tasks_are_left_out():
-    used = {one.entry.id for one in sources("tasksource_train")}
-    assert not used & {"glue/stsb", "clear/readability", "lex_glue/eurlex", "tweet_eval/emoji"}
+def test_numeric_and_multi_label_tasks_have_mixtures_of_their_own():
+    def ids(*mixtures):
+        return {one.entry.id for mixture in mixtures for one in sources(mixture)}
+
+    numbers, lists = ids("tasksource_numbers"), ids("tasksource_lists")
+    assert numbers >= {"glue/stsb", "clear/readability", "oasst2_dense_flat/quality"}
+    assert lists == {"lex_glue/eurlex"}
+    assert "stsb_multi_mt/de" in ids("tasksource_multilingual_numbers") - ids(*MIXTURES)
+    assert not (numbers | lists) & ids(*MIXTURES, "tasksource_heads")
+    assert ids("tasksource_all_heads") == ids("tasksource_heads") | numbers | lists
+
+
+def test_each_annotation_is_registered_or_listed_with_a_reason(capsys):
+    assert main(["tasks", "list", "--left-out"]) == 0
+    lines = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+    reasons = {(where, name): reason for where, name, reason in lines}
+    whole = {("vision", name) for name in tasksource.list_tasks(vision=True).id}
+    for where, soft in product(["english", "multilingual"], [False, True]):
+        listed = tasksource.list_tasks(multilingual=where != "english", soft=soft)
+        whole |= {(where, name) for name in listed.id}
+    whole |= {("eval_only", name) for name in eval_only.REASONS}
+    whole |= {("parked", name) for name in parked.PARKED}
+    assert sorted([*registered(), *reasons]) == sorted(whole)
+    assert reasons["english", "hellaswag"] == "is held out"
+    assert "soft labels" in reasons["english", "UNLI"]
+
+    assert main(["tasks", "list"]) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines() == [task.name for task in catalog.all_tasks()]
+    assert f"{len(lines)} of tasksource's annotations are left out; --left-out" in err
+    assert main(["tasks", "list", "--left-out", "--mixtures"]) == 1
 
 
 def test_every_mirrored_task_renders(data_dir, monkeypatch):

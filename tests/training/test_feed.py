@@ -32,6 +32,6 @@ def test_another_process_prepares_the_same_updates_and_may_die(checkpoint, tmp_p
     assert found[-1].episodes
     for step, update in enumerate(found, 7):
         expected = trainer.pack(feed.draw(sampler, settings.count, step))
-        assert update[2:] == expected[2:]
+        assert update[2:] == expected._replace(tasks=["many"] * settings.count)[2:]
         jax.tree.map(np.testing.assert_array_equal, update.batches, expected.batches)
     assert set(psutil.Process().children()) == before

@@ -95,6 +95,10 @@ def losses(folder):
     return [line["loss"] for line in lines(folder)]
 
 
+def task_losses(folder):
+    return {(x["step"], task): loss for x in lines(folder) for task, loss in x["tasks"].items()}
+
+
 def saved_steps(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
@@ -132,13 +136,17 @@ def test_a_run_leaves_its_records_and_exports_its_best_step(unbroken):
     assert list(unbroken.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
 
     (events,) = unbroken.glob("tensorboard/events.out.tfevents.*")
-    data, logged = events.read_bytes(), []
+    data, logged = events.read_bytes(), {}
     while data:
         size = int.from_bytes(data[:8], "little")
-        values = Event.FromString(data[12 : 12 + size]).summary.value
-        logged += [one.simple_value for one in values if one.tag == "train/loss"]
+        event = Event.FromString(data[12 : 12 + size])
+        logged |= {(event.step, one.tag): one.simple_value for one in event.summary.value}
         data = data[16 + size :]
-    assert logged == pytest.approx(losses(unbroken))
+    assert [logged[step, "train/loss"] for step in range(1, 9)] == pytest.approx(losses(unbroken))
+    assert logged[8, "validation/few"] == pytest.approx(scores[8])
+    assert {task for _, task in task_losses(unbroken)} == {"few", "many", "uneven"}
+    for (step, task), loss in task_losses(unbroken).items():
+        assert logged[step, f"task_loss/{task}"] == pytest.approx(loss)
 
     ours = load_checkpoint(unbroken / "export")
     assert (ours.record.fusion, ours.record.layout) == ("fid", "paper")
@@ -207,6 +215,7 @@ def test_kills_lose_nothing(command, unbroken, tmp_path):
     assert main(run) == 0
 
     assert losses(tmp_path) == losses(unbroken)
+    assert task_losses(tmp_path) == task_losses(unbroken)
     assert lines(tmp_path, "validation.jsonl") == lines(unbroken, "validation.jsonl")
     assert_same_last_weights(tmp_path, unbroken)
     weights = "export/model.safetensors"
@@ -244,6 +253,7 @@ def test_two_processes_agree_with_one_and_stop_together(command, unbroken, tmp_p
     ]
     assert statuses(*workers) == [128 + signal.SIGTERM] * 2
     np.testing.assert_allclose(losses(tmp_path / "two"), losses(unbroken), atol=1e-4)
+    assert task_losses(tmp_path / "two") == pytest.approx(task_losses(unbroken), abs=1e-3)
     assert lines(tmp_path / "two", "validation.jsonl") == lines(unbroken, "validation.jsonl")
     two, one = (
         params_of(load_checkpoint(f / "export").model) for f in (tmp_path / "two", unbroken)

@@ -13,9 +13,9 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from fidicl_jax.crosstask.crossfit.metrics import METRICS
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.few_shot import SEEDS, classes_of, samples
+from fidicl_jax.data.metrics import METRICS
 from fidicl_jax.data.store import Store, StoredTask
 from fidicl_jax.errors import InputError, unknown
 from fidicl_jax.io.checked import Checked, within

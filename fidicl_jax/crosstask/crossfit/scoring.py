@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fidicl_jax.crosstask.crossfit.metrics import measure
 from fidicl_jax.crosstask.crossfit.partition import Member
 from fidicl_jax.data.examples import Example
+from fidicl_jax.data.metrics import measure
 from fidicl_jax.data.store import Store
 from fidicl_jax.fusion.beams import Search
 from fidicl_jax.fusion.engine import Engine

@@ -5,19 +5,22 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
+from jax import Array
 
 from fidicl_jax.crosstask.crossfit.meta import MetaLearner
 from fidicl_jax.data.examples import Episode
 from fidicl_jax.data.few_shot import SEEDS, FewShot
 from fidicl_jax.errors import InputError, unknown
-from fidicl_jax.fusion.batch import build_batch
+from fidicl_jax.fusion.batch import Batch, build_batch
 from fidicl_jax.io.checked import Checked, NonNegative, Share, within
 from fidicl_jax.io.identity import settings_of
 from fidicl_jax.training.batching import Update
 from fidicl_jax.training.cost import Work
-from fidicl_jax.training.objectives import Objective, from_loss
+from fidicl_jax.training.objectives import Metrics, Objective, from_node_losses
+from fidicl_jax.training.params import Params
 from fidicl_jax.training.recipe import Recipe
 from fidicl_jax.training.setup import StepSetup
+from fidicl_jax.training.task_losses import SLOT_TOTALS, slot_totals
 
 METHODS = MULTI_TASK, MAML, FIRST_ORDER, REPTILE = "multi-task", "maml", "fo-maml", "reptile"
 
@@ -64,13 +67,26 @@ class Upstream(Recipe):
         return settings_of(self.crossfit)
 
     def objective(self, setup: StepSetup) -> Objective:
-        crossfit = self.crossfit
+        crossfit, count = self.crossfit, setup.run.episodes.count
         if crossfit.method == MAML and setup.kernel:
             raise InputError("MAML needs second derivatives, which only plain attention has")
+        if crossfit.method == MULTI_TASK:
+            terms = setup.cross_entropy(crossfit.label_smoothing, by_node=True)
+            return from_node_losses(terms, count)
         loss = setup.cross_entropy(crossfit.label_smoothing)
         meta = MetaLearner(loss, crossfit.inner_rate, crossfit.inner_steps)
         kinds = {MAML: meta.maml, FIRST_ORDER: meta.first_order, REPTILE: meta.reptile}
-        return kinds.get(crossfit.method, from_loss(loss))
+
+        def objective(
+            trainable: Params, frozen: Params, batches: Sequence[Batch], key: Array, step: Array
+        ) -> tuple[Params, Metrics]:
+            grads, metrics = kinds[crossfit.method](trainable, frozen, batches, key, step)
+            # The micro-batch is one episode, and its loss is that of its last batch.
+            weight, slot = batches[-1].weights.sum(keepdims=True), batches[-1].node_slot[:1]
+            totals = slot_totals(metrics["loss"][None], weight, slot, count)
+            return grads, metrics | {SLOT_TOTALS: totals}
+
+        return objective
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         if self.crossfit.method == MULTI_TASK:
@@ -86,7 +102,10 @@ class Upstream(Recipe):
         parts = [summed(setup.batcher.alike(_steps(episode))) for episode in episodes]
         return Update(
             [episode for part in parts for episode in part.episodes],
-            [tuple(part.batches) for part in parts],
+            [
+                tuple(b._replace(node_slot=np.full_like(b.node_slot, slot)) for b in part.batches)
+                for slot, part in enumerate(parts)
+            ],
             sum(part.episodes[-1].nodes for part in parts),
             Work.total(part.needed for part in parts),
         )

@@ -28,7 +28,7 @@ from fidicl_jax.model.files import locate
 from fidicl_jax.model.method_file import read_params
 from fidicl_jax.model.record import Record
 from fidicl_jax.training.batching import Update
-from fidicl_jax.training.objectives import Objective, from_loss
+from fidicl_jax.training.objectives import Objective, from_node_losses
 from fidicl_jax.training.params import (
     METHOD_PREFIX,
     Params,
@@ -133,10 +133,11 @@ class ExpertTraining(Recipe):
                 remat=setup.remat_for(batch.rows.ids.size),
                 smoothing=self._crossfit.label_smoothing,
                 mixes=mixes,
+                by_node=True,
                 **setup.encoder_options,
             )
 
-        return from_loss(loss)
+        return from_node_losses(loss, setup.run.episodes.count, lambda routed: routed.batch)
 
     def shapes(self, setup: StepSetup, sample: Iterable[Sequence[Episode]]) -> list[Any]:
         return [RoutedBatch(b, b.token_group, b.targets) for b in super().shapes(setup, sample)]

@@ -1,7 +1,8 @@
-"""One task's examples as a batch, and its logits.
+"""One task's examples as a batch, and its outputs and loss.
 
 Each kind of task comes down to decisions among candidates. A candidate is a token's state and a
-label: classes share a token, options share a label, and a tagger decides at each word.
+label: classes share a token, options share a label, and a tagger decides at each word. The
+candidates of a regression or multi-label head do not compete: each has a target of its own.
 """
 
 import math
@@ -13,10 +14,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from fidicl_jax.crosstask.heads.tasks import CHOICES, TAGS, HeadTable
+from fidicl_jax.crosstask.heads.tasks import (
+    CHOICES,
+    MULTI_LABEL,
+    REGRESSION,
+    TAGS,
+    Head,
+    HeadTable,
+    target_numbers,
+)
 from fidicl_jax.data.examples import Example, Ids
 from fidicl_jax.fusion import core
 from fidicl_jax.fusion.core import NONE, AnyArray, Rows
@@ -27,6 +37,8 @@ from fidicl_jax.model.tokenizer import EOS, Tokenizer
 from fidicl_jax.training.params import Params
 
 _OPTION_TOKENS = 64
+_SOFTMAX, _SIGMOID, _LINEAR = range(3)
+_LINKS = {MULTI_LABEL: _SIGMOID, REGRESSION: _LINEAR}
 
 
 class HeadBatch(NamedTuple):
@@ -37,6 +49,8 @@ class HeadBatch(NamedTuple):
     bias_row: Int[AnyArray, " candidates"]
     decision: Int[AnyArray, " candidates"]  # the place of its first candidate
     gold: Float[AnyArray, " candidates"]  # its weight in the loss
+    link: Int[AnyArray, " candidates"]  # data, so that one program serves every kind of head
+    target: Float[AnyArray, " candidates"]  # a flag or a standard score, unless it is in a softmax
 
 
 class Decision(NamedTuple):
@@ -88,9 +102,23 @@ class HeadBatcher:
         token, weight_row, bias_row, decision = np.array(lines, np.int32).T
         right = np.zeros(size, np.float32)
         right[[d.candidates.start + d.gold for d in decisions if d.gold is not None]] = 1
+        link = np.full(size, _LINKS.get(kind, _SOFTMAX), np.int32)
+        target = np.zeros(size, np.float32)
+        for index, candidates, _ in decisions if kind in _LINKS else ():
+            if examples[index].target:
+                right[candidates] = 1
+                target[candidates] = self._targets(self.table[task], examples[index])
         by_token = tasks.reshape(rows.ids.shape)
-        batch = HeadBatch(rows, by_token, token, weight_row, bias_row, decision, right)
+        batch = HeadBatch(
+            rows, by_token, token, weight_row, bias_row, decision, right, link, target
+        )
         return batch, segments, decisions
+
+    def _targets(self, head: Head, example: Example) -> list[float]:
+        numbers = target_numbers(example, self.tokenizer)
+        if head.kind == REGRESSION:
+            return [(numbers[0] - head.mean) / head.deviation]
+        return [label in numbers for label in range(len(head.labels))]
 
     def _segments(self, example: Example, kind: str) -> list[Ids]:
         """Returns the input, once for each option if it has any. A sentinel is the class token."""
@@ -102,16 +130,26 @@ class HeadBatcher:
     def _words(self, example: Example) -> list[tuple[int, int | None]]:
         """Returns the place of each word's first token, with its tag if that is known."""
         starts = [at for at, token in enumerate(example.input) if self.tokenizer.starts_word(token)]
-        tags: list[Any] = [int(number) for number in self.tokenizer.decode(example.target).split()]
+        tags: list[Any] = list(map(int, target_numbers(example, self.tokenizer)))
         if len(tags) != len(starts):  # a word that the tokenizer drops or splits
             tags = [None] * len(starts)
         return [pair for pair in zip(starts, tags, strict=True) if pair[0] < self.length - 2]
 
 
-def log_probs(
+def total_loss(batch: HeadBatch, values: Float[Array, " candidates"]) -> Float[Array, ""]:
+    """Returns the weighted loss of `outputs`: cross-entropy, or half the squared error."""
+    binary = optax.sigmoid_binary_cross_entropy(values, batch.target)
+    own = jnp.where(batch.link == _SIGMOID, binary, optax.l2_loss(values, batch.target))
+    return (jnp.where(batch.link == _SOFTMAX, -values, own) * batch.gold).sum()
+
+
+def outputs(
     model: T5, heads: Params, batch: HeadBatch, key: Array | None = None, **options: Any
 ) -> Float[Array, " candidates"]:
-    """Returns each candidate's log-probability within its decision. `key` turns on dropout."""
+    """Returns each candidate's log-probability within its decision. `key` turns on dropout.
+
+    A multi-label head gives each label's logit, and a regression head a standard score.
+    """
     numbers = jnp.arange(batch.task.size).reshape(batch.task.shape)
     dropout = Dropout() if key is None else Dropout.of(model.config.dropout_rate, key, numbers)
     added = jnp.where(batch.task[..., None] == NONE, 0, heads["tasks"][batch.task])
@@ -119,6 +157,6 @@ def log_probs(
     weights, biases = heads["labels/weight"][batch.weight_row], heads["labels/bias"][batch.bias_row]
     logits = (core.gather(encoded, batch.token) * weights).sum(1) + biases
     peak = jax.ops.segment_max(jax.lax.stop_gradient(logits), batch.decision, len(logits))
-    logits -= peak[batch.decision]
-    totals = jax.ops.segment_sum(jnp.exp(logits), batch.decision, len(logits))
-    return logits - jnp.log(totals[batch.decision])
+    shifted = logits - peak[batch.decision]
+    totals = jax.ops.segment_sum(jnp.exp(shifted), batch.decision, len(logits))
+    return jnp.where(batch.link == _SOFTMAX, shifted - jnp.log(totals[batch.decision]), logits)

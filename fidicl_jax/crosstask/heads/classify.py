@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Float
+from scipy.special import log_expit
 
-from fidicl_jax.crosstask.heads.tasks import CHOICES, TAGS
+from fidicl_jax.crosstask.heads.tasks import CHOICES, CLASSES, MULTI_LABEL, REGRESSION, TAGS
 from fidicl_jax.crosstask.heads.trained import TrainedHeads
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.tables import ReadOptions, Row, check_output, prediction_columns
@@ -67,13 +69,15 @@ def classify_file(
         checkpoint = open_model(model, dtype, whole=True)
         trained = TrainedHeads(checkpoint)
         predict = partial(_by_head, task) if task else partial(_by_entailment, labels)
+        kind = trained.table[task].kind if task else CLASSES
+        columns = prediction_columns(multi_label=kind in (TAGS, MULTI_LABEL))
         identity = checkpoint.fingerprint, checkpoint.model.dtype_name, task, labels, prompt
         predict_rows(
             table,
             reader,
             lambda items: predict(trained, _texts(trained, prompt, items)),
             output,
-            columns=prediction_columns(multi_label=not labels and trained.table[task].kind == TAGS),
+            columns={"prediction": pa.float64()} if kind == REGRESSION else columns,
             identity=repr(identity).encode(),
             on_row=on_row,
         )
@@ -108,7 +112,7 @@ def _by_head(task: str, trained: TrainedHeads, rows: Iterable[tuple[Item, str]])
     def names(item: Item) -> Sequence[str]:
         if head.kind == CHOICES and not item.choices:
             raise InputError(f"{item.where}: {task} is multiple choice, and the row has no choices")
-        return head.labels or clean_choices(item.choices, item.where)
+        return clean_choices(item.choices, item.where) if head.kind == CHOICES else head.labels
 
     def example(item: Item, text: str) -> Example:
         choices = tuple(tuple(encode(name)) for name in names(item))
@@ -120,9 +124,15 @@ def _by_head(task: str, trained: TrainedHeads, rows: Iterable[tuple[Item, str]])
         if not text:
             yield {}
         elif head.kind == TAGS:
-            yield {"prediction": [head.labels[int(d.log_probs.argmax())] for d in next(decided)]}
+            yield {"prediction": [head.labels[int(d.values.argmax())] for d in next(decided)]}
+        elif head.kind == REGRESSION:
+            yield {"prediction": next(decided)[0].values.item()}
+        elif head.kind == MULTI_LABEL:
+            logits = next(decided)[0].values
+            applying = [name for name, logit in zip(head.labels, logits, strict=True) if logit > 0]
+            yield _ranked(head.labels, log_expit(logits)) | {"prediction": applying}
         else:
-            yield _ranked(names(item), next(decided)[0].log_probs)
+            yield _ranked(names(item), next(decided)[0].values)
 
 
 def _by_entailment(

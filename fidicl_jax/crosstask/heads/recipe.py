@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from fidicl_jax.crosstask.heads.batch import HeadBatch, HeadBatcher, log_probs
+from fidicl_jax.crosstask.heads.batch import HeadBatch, HeadBatcher, outputs, total_loss
 from fidicl_jax.crosstask.heads.tasks import Head, HeadTable
 from fidicl_jax.crosstask.heads.trained import NAME
 from fidicl_jax.data.examples import Episode
@@ -68,9 +68,9 @@ class HeadTraining(Recipe):
         def loss(params: Params, batch: HeadBatch, key: Array, _: Array) -> Array:
             model = setup.skeleton.model(setup.skeleton.cast(params, setup.dtype))
             options = {"remat": setup.remat_for(batch.rows.ids.size), **setup.encoder_options}
-            return -(
-                log_probs(model, method_params_of(params), batch, key, **options) * batch.gold
-            ).sum()
+            return total_loss(
+                batch, outputs(model, method_params_of(params), batch, key, **options)
+            )
 
         return from_loss(loss)
 
@@ -95,5 +95,5 @@ class HeadTraining(Recipe):
         return Update(laid, batches, 1, Work.of(laid))
 
     def system(self, setup: StepSetup) -> System:
-        heads = [head._asdict() for head in self.table.heads.values()]
+        heads = [head.record() for head in self.table.heads.values()]
         return {"name": NAME, "length": self._heads.length, "heads": heads}

@@ -8,7 +8,7 @@ from fidicl_jax.training.config import RunConfig
 
 
 def prepare(config: RunConfig, store: Store, heads: Heads) -> Prepared:
-    """Validates by each head's accuracy, so every validation task must also be trained on."""
+    """Validates by each head's score, so every validation task must also be trained on."""
     sampler = make_sampler(config, store)
     recipe = HeadTraining(heads, store, sampler.tasks)
     tasks = [task for name in config.validation.tasks for task in store.select(name).tasks]

@@ -1,6 +1,5 @@
 """A trained multi-task encoder: each task's classifier, and new labels by entailment."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,8 +12,16 @@ from jax.sharding import NamedSharding
 from jaxtyping import Float
 from scipy.special import log_softmax
 
-from fidicl_jax.crosstask.heads.batch import HeadBatch, HeadBatcher, log_probs
-from fidicl_jax.crosstask.heads.tasks import NLI, Head, HeadTable
+from fidicl_jax.crosstask.heads import scores
+from fidicl_jax.crosstask.heads.batch import HeadBatch, HeadBatcher, outputs
+from fidicl_jax.crosstask.heads.tasks import (
+    MULTI_LABEL,
+    NLI,
+    REGRESSION,
+    Head,
+    HeadTable,
+    target_numbers,
+)
 from fidicl_jax.data import entailment
 from fidicl_jax.data.examples import Example
 from fidicl_jax.data.store import Store, StoredTask
@@ -31,12 +38,12 @@ _EXAMPLES = 16  # in a batch, on each device
 
 
 class Decided(NamedTuple):
-    log_probs: Float[np.ndarray, " candidates"]
+    values: Float[np.ndarray, " candidates"]  # log-probabilities, labels' logits or one number
     gold: int | None
 
 
 def _replicated(model: T5, heads: Params, batch: HeadBatch, where: NamedSharding) -> Array:
-    return jax.lax.with_sharding_constraint(log_probs(model, heads, batch), where)
+    return jax.lax.with_sharding_constraint(outputs(model, heads, batch), where)
 
 
 class TrainedHeads:
@@ -66,6 +73,8 @@ class TrainedHeads:
             values = np.asarray(
                 program(engine.inference_model, self._params, engine.upload(batch), where)
             )
+            if (head := self.table[task]).kind == REGRESSION:
+                values = head.mean + head.deviation * values.astype(float)
             found: list[list[Decided]] = [[] for _ in chunk]
             for example, candidates, gold in decisions:
                 found[example].append(Decided(values[candidates], gold))
@@ -84,22 +93,28 @@ class TrainedHeads:
         questions = (entailment.question(text, label) for text in texts for label in labels)
         examples = (Example(np.array(self.tokenizer.encode(text), np.int32)) for text in questions)
         verdicts = self.decide(task, examples, embedded=False)
-        odds = (verdict.log_probs[0] - verdict.log_probs[1] for (verdict,) in verdicts)
+        odds = (verdict.values[0] - verdict.values[1] for (verdict,) in verdicts)
         while of_text := list(islice(odds, len(labels))):
             yield log_softmax(of_text)
 
     def score(self, store: Store, task: StoredTask, limit: int | None) -> dict[str, Any]:
-        """Returns the accuracy on validation rows, beside that of their commonest answer."""
+        """Returns the head's scores on validation rows, the main one first."""
         file = store.open(task, "validation")
         rows = [file[i] for i in sorted(np.random.default_rng(0).permutation(len(file))[:limit])]
-        known = [d for found in self.decide(task.name, rows) for d in found if d.gold is not None]
+        kind, decided = self.table[task.name].kind, self.decide(task.name, rows)
+        if kind in (REGRESSION, MULTI_LABEL):
+            values = np.array([decision.values for (decision,) in decided])
+            gold = [target_numbers(row, self.tokenizer) for row in rows]
+            if kind == REGRESSION:
+                found = scores.of_numbers(values[:, 0], np.array(gold)[:, 0])
+            else:
+                flags = np.array([np.isin(range(values.shape[1]), labels) for labels in gold])
+                found = scores.of_label_sets(values > 0, flags)
+            return found | {"decisions": len(rows)}
+        known = [(d.values.argmax(), d.gold) for one in decided for d in one if d.gold is not None]
         if not known:
             raise InputError(f"{task.name} has no validation row with an answer")
-        return {
-            "accuracy": float(np.mean([d.log_probs.argmax() == d.gold for d in known])),
-            "majority": max(Counter(d.gold for d in known).values()) / len(known),
-            "decisions": len(known),
-        }
+        return scores.of_classes(*zip(*known, strict=True)) | {"decisions": len(known)}
 
 
 @dataclass(frozen=True)
@@ -113,8 +128,8 @@ class HeadValidator:
         return key_of([data_hash(task) for task in self.tasks])
 
     def __call__(self, checkpoint: Checkpoint, between: Callable[[], None]) -> dict[str, float]:
-        trained, scores = TrainedHeads(checkpoint), {}
+        trained, found = TrainedHeads(checkpoint), {}
         for task in self.tasks:
-            scores[task.name] = trained.score(self.store, task, self.limit)["accuracy"]
+            found[task.name], *_ = trained.score(self.store, task, self.limit).values()
             between()
-        return scores
+        return found

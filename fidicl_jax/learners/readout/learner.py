@@ -43,6 +43,7 @@ from fidicl_jax.learners.readout.outliers import OutlierDetector
 from fidicl_jax.learners.readout.reader import T5Reader, Window
 from fidicl_jax.learners.readout.self_training import MOST_POINTS
 from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.model.t5 import T5 as T5Model
 
 # Raise this when a change alters the readout's scores, so that results of two kinds never mix.
 REVISION = 2
@@ -78,7 +79,7 @@ class Readout(Learner):
     def __init__(self, reader: T5Reader | None, sources: Sequence[VectorSource] = ()) -> None:
         self.reader, self.sources, self.blocks = reader, sources, [one.block for one in sources]
         if reader:
-            self.layout = reader.layout
+            self.layout, self.can_generate = reader.layout, isinstance(reader.engine.model, T5Model)
             self.blocks[:0] = t5_blocks(reader.engine.model.config.d_model, len(reader.probes))
 
     def __call__(self, supports: Sequence[Example]) -> Scorer:

@@ -1,0 +1,48 @@
+"""Warnings about an evaluation that will run, but whose figures could mislead."""
+
+import math
+from collections.abc import Iterator
+
+from fidicl_jax.evaluation.protocol import VALIDATION
+from fidicl_jax.evaluation.runner import CellPlan
+from fidicl_jax.io.paths import as_path
+from fidicl_jax.model.checkpoint import Checkpoint
+from fidicl_jax.results.summary import listed
+from fidicl_jax.training import logs, summary
+
+
+def of(checkpoint: Checkpoint, plan: CellPlan) -> Iterator[str]:
+    """Yields a sentence for each. The result folder keeps them, and its report repeats them."""
+    tasks, protocol = {task.name: task for task, _ in plan.cells}, plan.protocol
+    chose = _validation_tasks(checkpoint.name)
+    if reused := {
+        task.dataset
+        for task in tasks.values()
+        if task.dataset in chose
+        and VALIDATION in task.splits
+        and task.splits[VALIDATION].sha256 == task.splits[protocol.split].sha256
+    }:
+        yield (
+            f"These rows of {listed(sorted(reused))} chose the checkpoint, so its scores on them "
+            "are too high. Report on other rows, with --split test."
+        )
+    if long := {
+        data.task.dataset
+        for data in map(plan.data.__getitem__, tasks)
+        if data.generates
+        and any(len(q.target) > protocol.max_new_tokens for q in data.queries(protocol.limit)[0])
+    }:
+        yield (
+            f"Some targets of {listed(sorted(long))} are longer than the "
+            f"{protocol.max_new_tokens} tokens that Protocol.max_new_tokens allows an answer."
+        )
+
+
+def _validation_tasks(model: str) -> set[str]:
+    """Returns the tasks that validated a run, if `model` is an export in its work folder."""
+    path = as_path(model)
+    workdir = path.parent.parent if path.parent.name == summary.EXPORTS else path.parent
+    if path.name != summary.EXPORT and path.parent.name != summary.EXPORTS:
+        return set()
+    lines = logs.read_lines(workdir / logs.VALIDATION, math.inf)
+    return {task for line in lines for task in line["tasks"]}
