@@ -13,6 +13,7 @@ from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import make_folder, reaching
 
 T = TypeVar("T")
+_Parser = Callable[[bytes], Any]
 
 _RESTORE = "restore it from a copy, or use a new folder"
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -37,7 +38,9 @@ def write_versioned(
         )
 
 
-def read_versioned(path: Path, version: int, remedy: str = _RESTORE) -> dict[str, Any]:
+def read_versioned(
+    path: Path, version: int, remedy: str = _RESTORE, parse: _Parser = json.loads
+) -> dict[str, Any]:
     """Returns the file's JSON object, without its version, which may be `version` or older.
 
     Raises:
@@ -49,7 +52,7 @@ def read_versioned(path: Path, version: int, remedy: str = _RESTORE) -> dict[str
         except FileNotFoundError:
             raise InputError(f"{path} is missing") from None
     try:
-        content = json.loads(data)
+        content = parse(data)
         found = int(content.pop("format_version"))
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
         raise InputError(f"{path} is damaged{'' if data else ' (it is empty)'}; {remedy}") from None
@@ -57,10 +60,12 @@ def read_versioned(path: Path, version: int, remedy: str = _RESTORE) -> dict[str
     return content
 
 
-def read_record(path: Path, version: int, cls: type[T], remedy: str = _RESTORE) -> T:
+def read_record(
+    path: Path, version: int, cls: type[T], remedy: str = _RESTORE, parse: _Parser = json.loads
+) -> T:
     """Reads a file as `read_versioned` does, into a dataclass whose annotations it must match."""
     try:
-        return _adapter(cls).validate_python(read_versioned(path, version, remedy))
+        return _adapter(cls).validate_python(read_versioned(path, version, remedy, parse))
     except ValidationError as error:
         problem = error.errors()[0]
         detail = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].lower()])

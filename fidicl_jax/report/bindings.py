@@ -11,7 +11,7 @@ _FEW = 2  # names that differ; with more, a label keeps only what is unusual
 
 def differing(runs: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[str]]:
     """Returns the bindings that set each run apart, and those left out because most share them."""
-    flat = [_flattened(settings) for settings in runs]
+    flat = [flattened(settings) for settings in runs]
     counts: dict[str, Counter[str]] = {}
     for settings in flat:
         for name, value in settings.items():
@@ -28,7 +28,7 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[
     return [[binding for binding in own if binding not in usual] for own in by_run], usual
 
 
-def _flattened(settings: Mapping[str, Any]) -> dict[str, str]:
+def flattened(settings: Mapping[str, Any]) -> dict[str, str]:
     """Returns a run's settings as text, with the model's shape spelled out and no paths."""
     flat = {name: value for name, value in settings.items() if name not in _PLACES}
     if "Training.steps" in flat:

@@ -15,6 +15,8 @@ def _percent(ratio: float | None) -> str:
 class GainsReport:
     """A CrossFit folder as a table of text: a row for each task, and a column for each method."""
 
+    title = "Test scores, with the gain over direct fine-tuning"
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.comparison = folder, Comparison.read(folder)
         in_context = {name for name, about in self.comparison.methods.items() if about["fusion"]}

@@ -4,10 +4,11 @@ import csv
 import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.report.intervals import Estimate, of_tasks
+from fidicl_jax.report.intervals import Estimate
 
 SHOTS = 16
 MAIN, SHOT_CURVE, PERTURBED = (7, 8), (9,), (10, 11)  # the paper's table numbers
@@ -68,7 +69,7 @@ class PaperModel(NamedTuple):
         figures = _figures()[self].get((shots, perturbation), {})
         if not tasks or not figures.keys() >= set(tasks):
             return None
-        return of_tasks([Estimate(figures[task]) for task in tasks])
+        return Estimate(fmean(figures[task] for task in tasks))
 
     def is_checkpoint(self, model: str) -> bool:
         """Returns whether `model` names the published weights behind these figures."""
@@ -83,6 +84,11 @@ def model_name(model: str) -> str:
     """Returns the Hub name of a snapshot in the Hub's cache, and any other name as it is."""
     cached = re.search(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+$", model)
     return f"{cached[1]}/{cached[2]}" if cached else model
+
+
+def short_name(model: str) -> str:
+    """Returns the last part of a model's name. A training run's export is named after the run."""
+    return model_name(model).rstrip("/").removesuffix("/export").rpartition("/")[2]
 
 
 def has(model: str) -> bool:
@@ -116,7 +122,7 @@ def _size_and_init(model: str) -> tuple[str, str]:
     name = model_name(model)
     if name in _CHECKPOINTS:
         return _CHECKPOINTS[name][:2]
-    words = re.split(r"[^a-z0-9]+", name.lower().rpartition("/")[2])
+    words = re.split(r"[^a-z0-9]+", short_name(name).lower())
     size = next((_SIZE_WORDS[word] for word in words if word in _SIZE_WORDS), "base")
     return size, "t5_lm" if "lm" in words else "t0"
 

@@ -6,10 +6,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.report import intervals, published
+from fidicl_jax.report import published
 from fidicl_jax.report.intervals import Difference, Estimate
-from fidicl_jax.report.scores import in_order, seed_count
-from fidicl_jax.report.study import RunReport, RunScores, StudyReport
+from fidicl_jax.report.scores import FolderScores, in_order, seed_count
+from fidicl_jax.report.sheets import Sheet
+from fidicl_jax.report.study import RunReport, StudyReport
 from fidicl_jax.report.tables import TaskColumn
 from fidicl_jax.results.study_folder import FINISHED
 from fidicl_jax.results.summary import Setting, counted, listed
@@ -45,6 +46,10 @@ class OurRow(NamedTuple):
     values: list[ScorePair | None]  # by column
     shortfalls: list[str]  # from the paper's protocol
 
+    @property
+    def name(self) -> str:
+        return self.run + (f" ({', '.join(self.shortfalls)})" if self.shortfalls else "")
+
 
 class PaperRow(NamedTuple):
     """A row as the paper prints it, with our results for it."""
@@ -67,6 +72,20 @@ class PaperTable(NamedTuple):
     @property
     def filled(self) -> list[PaperRow]:
         return [row for row in self.rows if row.ours]
+
+    @property
+    def sheet(self) -> Sheet:
+        """The rows that have results, each of the paper's above ours."""
+        rows: list[list[str | Estimate | None]] = []
+        for row in self.filled:
+            theirs = (None if value is None else Estimate(value) for value in row.values)
+            rows.append([row.name, "the paper", Estimate(row.mean), None, *theirs])
+            for ours in row.ours:
+                values = (pair and pair.ours for pair in ours.values)
+                rows.append([row.name, ours.name, ours.mean.ours, ours.mean.difference, *values])
+        head = ["row", "run", "mean", "difference", *(column.name for column in self.columns)]
+        title = f"The paper's {self.title}. Our means are over the tasks that both have"
+        return Sheet(title, head, rows, labels=2)
 
     @property
     def warning(self) -> str:
@@ -101,7 +120,7 @@ def _table(number: int, study: StudyReport) -> PaperTable:
     for (model, shots, perturbation), figures in printed.items():
         setting = Setting(model.fusion, shots, perturbation)
         runs = [run for run in study.runs if run.paper == f"{model.size}/{model.init}"]
-        results = [run.results for run in runs if run.results]
+        results = [run for run in study.results if run.paper == f"{model.size}/{model.init}"]
         ours = [row for r in results if (row := _our_row(r, model, setting, figures, columns))]
         if model == published.BASELINE:
             why = "needs no run"
@@ -126,7 +145,7 @@ def _is_for(run: RunReport, model: published.PaperModel) -> bool:
 
 
 def _our_row(
-    run: RunScores,
+    run: FolderScores,
     model: published.PaperModel,
     setting: Setting,
     figures: dict[str, float],
@@ -135,27 +154,27 @@ def _our_row(
     """Compares a run with one row of `figures`. It returns None if they share no task."""
     cells = run.cells.get(setting, {})
     wanted = in_order(figures.keys() & paper.HELD_OUT.keys())
-    by_task = {task: intervals.of_task(cells[task]) for task in wanted if task in cells}
+    shared = [task for task in wanted if task in cells]
 
     def compare(tasks: Sequence[str]) -> ScorePair | None:
-        if not by_task.keys() >= set(tasks):
+        if not set(shared) >= set(tasks):
             return None
         # A printed average was taken before rounding, so it beats one of the printed figures.
         suite = next((name for name in paper.SUITES if paper.SUITES[name] == list(tasks)), "")
         theirs = figures.get(f"avg_{suite}", fmean(figures[task] for task in tasks))
-        return ScorePair(intervals.of_tasks([by_task[task] for task in tasks]), theirs)
+        return ScorePair(run.estimate(setting, tasks), theirs)
 
-    if not (by_task and (mean := compare(list(by_task)))):
+    if not (shared and (mean := compare(shared))):
         return None
     shortfalls = run.flags
-    if lacking := [task for task in wanted if task not in by_task]:
+    if lacking := [task for task in wanted if task not in shared]:
         shortfalls.append(f"lacks {counted(len(lacking), 'task') if lacking[1:] else lacking[0]}")
-    templates = set(run.expected(by_task))
+    templates = set(run.expected(shared))
     if not setting.shots:
-        templates |= {(t, name) for t in by_task for name in paper.HELD_OUT[t].zero_shot_templates}
+        templates |= {(t, name) for t in shared for name in paper.HELD_OUT[t].zero_shot_templates}
     if templates - run.coverage[setting]:
         shortfalls.append("lacks templates")
-    if setting.shots and (seeds := min(seed_count(cells[t]) for t in by_task)) < len(paper.SEEDS):
+    if setting.shots and (seeds := min(seed_count(cells[t]) for t in shared)) < len(paper.SEEDS):
         shortfalls.append(counted(seeds, "seed"))
     values = [compare(column.tasks) for column in columns]
     return OurRow(run.tag, model.is_checkpoint(run.record.model), mean, values, shortfalls)

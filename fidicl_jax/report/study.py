@@ -5,35 +5,15 @@ from functools import cached_property
 from math import ceil
 from pathlib import Path
 
-from fidicl_jax.errors import unknown
 from fidicl_jax.report import bindings
 from fidicl_jax.report.history import History, is_work_folder
 from fidicl_jax.report.scores import FolderScores, in_order
 from fidicl_jax.results.folder import ResultFolder
 from fidicl_jax.results.study_folder import FINISHED, PENDING, StudyFolder, StudyRun
-from fidicl_jax.results.summary import Setting, counted, listed
+from fidicl_jax.results.summary import counted, listed
 
 _LABEL = 64  # characters of bindings beside a name; with more, they stand only in the list of runs
 _STYLES = 8  # curves in a chart, each with its own colour and shape
-_OTHER_DATA = "Some tasks' data is not the baseline's, so their queries may not pair."
-
-
-class RunScores(FolderScores):
-    """The result folder of one of a study's runs, which is named after the run."""
-
-    def __init__(self, path: Path, run: "RunReport") -> None:
-        super().__init__(path, run.name)
-        self.prefix, self.label, self._preferred = f"{run.name}: ", run.label, run.fusions
-        if run.paper:
-            self.lookup_name = run.paper.replace("/", "-")
-
-    @cached_property
-    def main_setting(self) -> Setting:
-        """The setting that stands for the run: its model's own method, with shots, if any."""
-        order = in_order(self.fusions, self._preferred)
-        return min(
-            self.headline or self.settings, key=lambda s: (not s.shots, order.index(s.fusion))
-        )
 
 
 class RunReport:
@@ -44,11 +24,18 @@ class RunReport:
     ) -> None:
         self.name, self.status, self.paper = entry.name, entry.status, entry.paper
         self.candidates, self.selected = entry.candidates, entry.selected
-        self.settings, self.history = entry.settings, History(path)
+        self.settings, self.path, self.history = entry.settings, path, History(path)
         self.fusions, self.bindings, self.label = fusions, bindings, label
-        folder = ResultFolder(path / "results")
-        scores = RunScores(folder.path, self) if folder.exists() else None
-        self.results = scores if scores and scores.cells else None
+
+    def read_scores(self, examples: bool) -> FolderScores | None:
+        """Returns the run's result folder under the run's name, if it holds any results."""
+        if not (folder := ResultFolder(self.path / "results")).exists():
+            return None
+        scores = FolderScores(folder.path, self.name, examples)
+        scores.prefix, scores.label, scores.preferred = f"{self.name}: ", self.label, self.fusions
+        if self.paper:
+            scores.paper, scores.lookup_name = self.paper, self.paper.replace("/", "-")
+        return scores if scores.cells else None
 
     @property
     def training(self) -> list[str]:
@@ -64,10 +51,10 @@ class RunReport:
 class StudyReport:
     """All of a study's runs. `entries` has each one's entry in `study.json`, by its folder."""
 
-    def __init__(self, path: Path, entries: dict[Path, StudyRun], baseline: str | None) -> None:
+    def __init__(
+        self, path: Path, entries: dict[Path, StudyRun], baseline: str | None, examples: bool
+    ) -> None:
         by_name = {entry.name: entry for entry in entries.values()}
-        if baseline is not None and baseline not in by_name:
-            raise unknown("run", baseline, by_name)
         distinct, self.usual_bindings = bindings.differing([e.settings for e in entries.values()])
         self.path = path
         brief = all(len(" ".join(own)) <= _LABEL for own in distinct)
@@ -75,9 +62,9 @@ class StudyReport:
         for (workdir, entry), own in zip(entries.items(), distinct, strict=True):
             label = f"{entry.name} [{' '.join(own)}]" if own and brief else entry.name
             self.runs.append(RunReport(entry, workdir, _fusions(entry, by_name), own, label))
-        self.baseline = next((run for run in self.runs if run.name == baseline), None)
-        self.baseline_results = self.baseline.results if self.baseline else None
-        self.results = [run.results for run in self.runs if run.results]
+        # The study may have been cut down to other runs than its baseline.
+        self.baseline = baseline if baseline in by_name else None
+        self.results = [found for run in self.runs if (found := run.read_scores(examples))]
         self.is_finished = all(run.status == FINISHED for run in self.runs)
 
     @property
@@ -111,16 +98,13 @@ class StudyReport:
             groups += (family[first : first + size] for first in range(0, len(family), size))
         return groups
 
-    @cached_property
+    @property
     def caveats(self) -> list[str]:
         """Each caveat once, after the names of the runs that it is about, unless that is all."""
-        hashes = self.baseline_results.record.data_hashes if self.baseline_results else {}
         about: dict[str, list[str]] = {}
         for run in self.results:
             for caveat in run.caveats():
                 about.setdefault(caveat, []).append(run.tag)
-            if any(hashes.get(task, own) != own for task, own in run.record.data_hashes.items()):
-                about.setdefault(_OTHER_DATA, []).append(run.tag)
         return [
             caveat if len(names) == len(self.results) else f"{listed(names, 4)}: {caveat}"
             for caveat, names in about.items()
@@ -132,19 +116,16 @@ def can_read(path: Path) -> bool:
     return StudyFolder(path).exists() or (is_work_folder(path) and not ResultFolder(path).exists())
 
 
-def read(path: Path, baseline: str | None = None) -> StudyReport:
-    """Reads a study, or a work folder as a study of one run. `baseline` replaces the study's."""
+def read(path: Path, examples: bool = False) -> StudyReport:
+    """Reads a study, or a work folder as a study of one run."""
     folder = StudyFolder(path)
     if not folder.exists():
         history = History(path)
         status = PENDING if history.exported_step is None else FINISHED
         entry = StudyRun(name=path.resolve().name, status=status, settings=history.settings)
-        return StudyReport(path, {path: entry}, baseline)
-    entries, recorded = folder.read()
-    # The study may have been cut down to other runs than its baseline.
-    if baseline is None and recorded in [entry.name for entry in entries]:
-        baseline = recorded
-    return StudyReport(path, {folder.workdir(entry.name): entry for entry in entries}, baseline)
+        return StudyReport(path, {path: entry}, None, examples)
+    entries, baseline = folder.read()
+    return StudyReport(path, {folder.workdir(one.name): one for one in entries}, baseline, examples)
 
 
 def _fusions(entry: StudyRun, entries: dict[str, StudyRun]) -> list[str]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from fidicl_jax.data import paper
-from fidicl_jax.report import intervals, published
+from fidicl_jax.report import published
 from fidicl_jax.report.intervals import Estimate
 from fidicl_jax.report.scores import Coverage, FolderScores, in_order, same_checkpoint, tasks_of
+from fidicl_jax.report.tables import LEVELS
 from fidicl_jax.results.folder import OTHER_TASK
 from fidicl_jax.results.summary import Setting, mean_name
 
@@ -31,21 +32,26 @@ class Panel(NamedTuple):
 
     title: str
     series: list[Series]
-    zero_shot: tuple[str, Estimate] | None
+    levels: dict[str, Estimate]  # zero-shot, chance and the like, which no shot changes
     is_published: bool = False
 
 
-class Chart(NamedTuple):
+class Sweep(NamedTuple):
     """Panels side by side, on one scale. `places` are the labels along the x axis."""
 
     title: str
+    metric: str
     tasks: list[str]
     places: list[str]
     panels: list[Panel]
 
+    @property
+    def has_paper(self) -> bool:
+        return self.panels[-1].is_published
 
-def charts(runs: Sequence[FolderScores], axis: _Axis) -> Iterator[Chart]:
-    """Yields a chart for what each point covers, and one for the part that the paper swept."""
+
+def along(runs: Sequence[FolderScores], axis: _Axis) -> Iterator[Sweep]:
+    """Yields a sweep for what each point covers, and one for the part that the paper swept."""
     lines = {run: list(_lines(run, axis)) for run in runs}
     covered = {run.coverage[s] for run in runs for line in lines[run] if line[1:] for s in line}
     swept = paper.SUITES["meta_test_7"]
@@ -61,11 +67,12 @@ def charts(runs: Sequence[FolderScores], axis: _Axis) -> Iterator[Chart]:
         tasks = tasks_of(coverage)
         panels = [_our_panel(run, kept[run], coverage, axis) for run in kept]
         if set(tasks) <= set(swept):
-            panels += _paper_panels(list(kept), tasks, axis)
+            panels += _paper_panels([run for run in kept if not run.is_causal], tasks, axis)
         partial = {task for run in kept for task, _ in run.expected(tasks) - coverage}
         places = {place for panel in panels for line in panel.series for place in line.points}
         order = sorted(places, key=int) if axis == "shots" else in_order(places, _PERTURBATIONS)
-        yield Chart(mean_name(tasks, partial), tasks, order, panels)
+        metric = next(iter(kept)).metric_of(tasks)
+        yield Sweep(mean_name(tasks, partial), metric, tasks, order, panels)
 
 
 def _lines(run: FolderScores, axis: _Axis) -> Iterator[_Line]:
@@ -86,14 +93,16 @@ def _label(line: _Line, axis: _Axis) -> str:
 
 def _our_panel(run: FolderScores, lines: list[_Line], coverage: Coverage, axis: _Axis) -> Panel:
     def mean(setting: Setting) -> Estimate:
-        return intervals.of_tasks([run.estimate(setting, t, coverage) for t in tasks_of(coverage)])
+        return run.estimate(setting, tasks_of(coverage), coverage)
 
     series = [
         Series(_label(line, axis), line[0].fusion, {str(getattr(s, axis)): mean(s) for s in line})
         for line in lines
     ]
-    has_zero_shot = coverage <= run.coverage.get(_ZERO_SHOT, frozenset())
-    return Panel(run.name, series, ("zero-shot", mean(_ZERO_SHOT)) if has_zero_shot else None)
+    levels = {name: run.level(name, tasks_of(coverage), coverage) for name in LEVELS}
+    if coverage <= run.coverage.get(_ZERO_SHOT, frozenset()):
+        levels = {"zero-shot": mean(_ZERO_SHOT)} | levels
+    return Panel(run.name, series, {name: level for name, level in levels.items() if level})
 
 
 def _paper_panels(runs: Sequence[FolderScores], tasks: list[str], axis: _Axis) -> Iterator[Panel]:
@@ -110,5 +119,5 @@ def _paper_panels(runs: Sequence[FolderScores], tasks: list[str], axis: _Axis) -
             series.append(Series(label, model.fusion, points))
         (plain,) = published.nearest(run.lookup_name, [_ZERO_SHOT.fusion], [table])
         level = plain.mean(tasks, 0)
-        zero_shot = (f"{plain} zero-shot", level) if level else None
-        yield Panel(f"The paper's models (Table {table})", series, zero_shot, is_published=True)
+        levels = {f"{plain} zero-shot": level} if level else {}
+        yield Panel(f"The paper's models (Table {table})", series, levels, is_published=True)

@@ -1,18 +1,17 @@
 """A report's summary for a terminal, as lines and tables of text. The command prints them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from fidicl_jax.report import paired, reproduction, tables
+from fidicl_jax.report import reproduction
 from fidicl_jax.report.crosstask import GainsReport
-from fidicl_jax.report.scores import FolderScores
+from fidicl_jax.report.findings import Findings
 from fidicl_jax.report.study import StudyReport
-from fidicl_jax.report.tables import AccuracyTable
+from fidicl_jax.report.tables import ScoreTable
 from fidicl_jax.results.summary import listed
 
-_ACCURACY = "Accuracy in percent, with 95% intervals"
 _BINDINGS = 3  # on a run's line
 _GAP = 2  # spaces between columns
 
@@ -27,10 +26,12 @@ class TextTable(NamedTuple):
 Summary = Iterator[TextTable | str]
 
 
-def of_folders(runs: Sequence[FolderScores], width: int) -> Summary:
+def of_folders(found: Findings, width: int) -> Summary:
     """Yields each task's figures, in tables of at most `width` characters, and the caveats."""
-    for table in tables.headline(runs) + tables.others(runs):
+    runs = found.runs
+    for table in found.headline + found.others + found.further_metrics:
         yield from _by_task(table, width)
+    yield from _comparison(found, lambda table: _by_task(table, width))
     for run in runs:
         yield f"{run.prefix}{run.record.model}, in {run.path}"
         yield from (f"  {key} is {value}" for key, value in run.differences(runs).items())
@@ -38,11 +39,11 @@ def of_folders(runs: Sequence[FolderScores], width: int) -> Summary:
 
 
 def of_gains(gains: GainsReport) -> Summary:
-    yield TextTable("Test scores, with the gain over direct fine-tuning", gains.head, gains.rows)
+    yield TextTable(gains.title, gains.head, gains.rows)
     yield from gains.notes
 
 
-def of_study(study: StudyReport) -> Summary:
+def of_study(study: StudyReport, found: Findings) -> Summary:
     """Yields the runs and their means alone. The page has each task's figures."""
     rows = [[r.name, r.status, *r.training, listed(r.bindings, _BINDINGS)] for r in study.runs]
     head = ["run", "status", "steps", "exported", "validation", "bindings that differ"]
@@ -57,17 +58,21 @@ def of_study(study: StudyReport) -> Summary:
     for run in study.runs:
         if routes := run.history.routes:
             yield TextTable(f"Routes of {run.name}", ["task", *routes.layers], routes.rows)
-    for table in tables.headline(study.results, with_paper=False):
-        yield _means(_ACCURACY, table)
-    if base := study.baseline:
-        title = f"Difference from {base.name}"
-        title += f" ({base.results.main_setting})" if base.results else ""
-        for table in (differences := paired.differences(study)):
-            yield _means(f"{title}, with paired 95% intervals", table)
-        if not differences:
-            yield from [f"{title}: no run shares a result with it yet.", ""]
+    yield from map(_means, found.headline)
+    yield from _comparison(found, lambda table: [_means(table)])
     yield from map(_beside_the_paper, reproduction.tables(study))
     yield from study.caveats
+
+
+def _comparison(found: Findings, show: Callable[[ScoreTable], Iterable[TextTable]]) -> Summary:
+    """Yields the differences if a baseline was named, and then the best method's lead."""
+    sentences = [found.lead]
+    if found.named_baseline:
+        for table in found.differences.tables:
+            yield from show(table)
+        sentences = [*found.differences.unpaired, found.lead]
+    for sentence in filter(None, sentences):
+        yield from [sentence, ""]
 
 
 def _beside_the_paper(table: reproduction.PaperTable) -> TextTable:
@@ -77,7 +82,7 @@ def _beside_the_paper(table: reproduction.PaperTable) -> TextTable:
             f"{ours.mean.theirs:.1f}",
             str(ours.mean.ours),
             str(ours.mean.difference),
-            ours.run + (f" ({', '.join(ours.shortfalls)})" if ours.shortfalls else ""),
+            ours.name,
         ]
         for row in table.rows
         for ours in row.ours
@@ -87,18 +92,21 @@ def _beside_the_paper(table: reproduction.PaperTable) -> TextTable:
     return TextTable(title, ["row", "paper", "ours", "difference", "run"], rows, table.warning)
 
 
-def _means(title: str, table: AccuracyTable) -> TextTable:
+def _means(table: ScoreTable) -> TextTable:
     count = sum(column.is_mean for column in table.columns) or 1
-    head = ["run", "method", *(column.name for column in table.columns[:count])]
+    head = ["run", "method", *table.head[:count]]
     rows = [[row.model, str(row.setting), *row.figures[:count]] for row in table.rows]
-    return TextTable(f"{title}: {table.title}", head, rows)
+    return TextTable(table.caption, head, rows)
 
 
-def _by_task(table: AccuracyTable, width: int) -> Iterator[TextTable]:
+def _by_task(table: ScoreTable, width: int) -> Iterator[TextTable]:
     """Yields the table in as many parts as `width` needs. A model's name heads its rows."""
-    head = ["", *(column.name for column in table.columns)]
+    head = ["", *table.head]
     rows, model = [], None
     for row in table.rows:
+        if not (row.entry or row.is_published):
+            rows.append([row.label, *row.figures])
+            continue
         if row.model != model:
             rows.append([model := row.model] + [""] * len(table.columns))
         rows.append([f"  {row.setting}", *row.figures])
@@ -109,5 +117,5 @@ def _by_task(table: AccuracyTable, width: int) -> Iterator[TextTable]:
             parts.append([0])
         parts[-1].append(index)
     for part in parts:
-        title = f"{_ACCURACY}: {table.title}" if part is parts[0] else ""
+        title = table.caption if part is parts[0] else ""
         yield TextTable(title, [head[i] for i in part], [[row[i] for i in part] for row in rows])

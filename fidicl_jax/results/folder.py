@@ -4,11 +4,14 @@ import csv
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from operator import eq
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 from urllib.parse import quote as quote_url
 from urllib.parse import unquote
+
+from pydantic_core import from_json
 
 from fidicl_jax.data.metrics import ACCURACY
 from fidicl_jax.data.tables.output import defused
@@ -55,11 +58,11 @@ class Result(NamedTuple):
     @property
     def predictions(self) -> list[int]:
         """The index of each query's best choice. A tie goes to the earliest."""
-        return [scores.index(max(scores)) for scores in self.scores]
+        return [*map(list.index, self.scores, map(max, self.scores))]
 
     @property
     def correct(self) -> list[bool]:
-        return [guess == gold for guess, gold in zip(self.predictions, self.gold, strict=True)]
+        return [*map(eq, self.predictions, self.gold)]
 
     @property
     def by_metric(self) -> dict[str, Sequence[float]]:
@@ -181,7 +184,8 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 def _read_result(path: Path) -> Result:
     remedy = "delete it and evaluate again"
-    result = read_record(path, FORMAT_VERSION, Result, remedy)
+    # A study has gigabytes of scores, and this parser reads floats three times as fast as json.
+    result = read_record(path, FORMAT_VERSION, Result, remedy, from_json)
     lists = [result.answers] if result.answers and result.metrics else [result.gold, result.scores]
     lengths = {len(one) for one in (result.rows, *lists, *result.metrics.values())}
     if not (len(lengths) == 1 and result.rows and all(result.scores)):

@@ -102,7 +102,8 @@ def test_the_command_needs_no_download(tmp_path, capsys, monkeypatch):
     ]
     assert all(row["p99_seconds"] >= row["median_seconds"] for row in record["latency"])
     assert [row["fusion"] for row in record["latency"] + record["training"]] == ["fid", "fid"]
-    assert len(ElementTree.parse(tmp_path / "bench.svg").findall(".//{*}circle")) == 1
+    texts = ElementTree.parse(tmp_path / "bench.svg").findall(".//{*}text")
+    assert {"fid", "16"} <= {one.text for one in texts}
     assert "Only plain attention" in capsys.readouterr().out
     assert main(["bench", *flags.split(), "--parts", "kernels", "--output", str(tmp_path)]) == 0
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["bench.json"]
