@@ -3,18 +3,24 @@
 The library judges a column by its first cell, so it would take a CSV's numbers for classes.
 """
 
-import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 import datasets
 import tasksource
 
+from fidicl_jax.data.labels import (
+    WITHHELD,
+    first_spellings,
+    label_key,
+    split_labels,
+    warn_of_lookalikes,
+)
 from fidicl_jax.data.tables import as_text
-from fidicl_jax.errors import InputError, quote
+from fidicl_jax.errors import InputError, quote, unknown
 from fidicl_jax.tasks.rows import RawRow
 
 
@@ -37,12 +43,15 @@ def with_lists(
     if not values and (names := getattr(getattr(column, "feature", None), "names", None)):
         values = dict(enumerate(names))
     if not values:
-        seen = {x for rows in splits.values() for row in rows for x in _items(read(row) or [])}
-        if not (seen and all(isinstance(label, str) for label in seen)):
+        seen = (x for rows in splits.values() for row in rows for x in _items(read(row) or []))
+        spellings = first_spellings(x for x in seen if x != WITHHELD)
+        if all(re.fullmatch(r"-?\d+", key) for key in spellings):
             raise InputError("the lists hold no names; `label_values` gives numbers their names")
-        values = {name: name for name in sorted(seen)}
+        values = {name: name for name in sorted(spellings.values())}
+        warn_of_lookalikes(list(values))
     names = list(dict.fromkeys(map(as_text, values.values())))
     numbers = {as_text(key): names.index(as_text(name)) for key, name in values.items()}
+    numbers = {label_key(key): number for key, number in numbers.items()} | numbers
     feature = datasets.List(datasets.ClassLabel(names=names))
     return _relabelled(splits, lambda row: _classes(read(row), numbers), feature)
 
@@ -52,8 +61,9 @@ def _reader(
 ) -> Callable[[RawRow], Any]:
     if callable(labels := annotation.labels):
         return labels
-    if any(labels not in rows.features for rows in splits.values()):
-        raise InputError(f"there is no column named {labels}; give the annotation's `labels`")
+    for rows in splits.values():
+        if labels not in rows.features:
+            raise unknown("column for `labels`", str(labels), rows.features)
     return itemgetter(labels)
 
 
@@ -76,23 +86,17 @@ def _number(cell: Any) -> float:
     raise InputError(f"the label {quote(cell)} is not a finite number")
 
 
-def _items(cell: Any) -> list[Any]:
-    """Reads a list, or text: a JSON list, or names between commas, semicolons or bars."""
-    if isinstance(cell, str):
-        try:
-            cell = json.loads(cell) if cell.lstrip().startswith("[") else re.split("[,;|]", cell)
-        except ValueError:
-            raise InputError(f'labels must be like a,b or ["a", "b"], not {quote(cell)}') from None
-    if not isinstance(cell, list | tuple) or any(isinstance(item, list | dict) for item in cell):
+def _items(cell: Any) -> Sequence[str]:
+    if not isinstance(cell, str | list | tuple):
         raise InputError(f"the label {quote(cell)} is not a list of labels")
-    return [
-        item.strip() if isinstance(item, str) else item for item in cell if as_text(item).strip()
-    ]
+    return split_labels(cell if isinstance(cell, str) else list(cell), "a row")
 
 
 def _classes(cell: Any, numbers: Mapping[str, int]) -> list[int]:
-    keys = ["-1"] if cell is None else list(map(as_text, _items(cell)))
-    if keys == ["-1"] and (cell is None or "-1" not in numbers):
+    if cell is None:
+        return [-1]
+    keys = [name if name in numbers else label_key(name) for name in _items(cell)]
+    if keys == [WITHHELD] and WITHHELD not in numbers:
         return [-1]
     if len(keys) > 2 and set(keys) <= {"0", "1"}:
         raise InputError(f"{quote(cell)} has a flag for each class; list the labels that apply")

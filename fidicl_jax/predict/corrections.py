@@ -4,9 +4,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
+from fidicl_jax.data.labels import first_spellings, label_key
 from fidicl_jax.data.tables.columns import listing
 from fidicl_jax.errors import InputError, quote, warn
-from fidicl_jax.predict.labels import first_spellings, label_key
 from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)

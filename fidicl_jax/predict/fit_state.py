@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from fidicl_jax.data.labels import check_abstain_label
 from fidicl_jax.model.record import Record
 from fidicl_jax.predict.held_out import HeldOut
 from fidicl_jax.predict.inputs import Inputs, read_items, read_labelled
-from fidicl_jax.predict.labels import check_abstain_label
 from fidicl_jax.predict.models import ModelLoader
 from fidicl_jax.predict.prediction import Prediction, grounds
 from fidicl_jax.predict.predictor import Predictor

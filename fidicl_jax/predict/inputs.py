@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from fidicl_jax.data.labels import flag_classes, flagged, one_label
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.data.tables.columns import name_key
 from fidicl_jax.data.tables.source import check_row_size
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.fusion.planner import MAX_SHOTS
-from fidicl_jax.predict.labels import flag_classes, flagged, one_label
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.task import Item, check_shot_count, labelled
 from fidicl_jax.predict.vectors import read_vector

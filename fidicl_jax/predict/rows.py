@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fidicl_jax.data.labels import flag_classes, flagged, name_of, one_label, split_labels
 from fidicl_jax.data.tables import ReadOptions, Row, Table, as_text, open_table
 from fidicl_jax.data.tables.columns import name_key
 from fidicl_jax.errors import InputError, quote
 from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
-from fidicl_jax.predict.labels import flag_classes, flagged, name_of, one_label, split_labels
 from fidicl_jax.predict.prompt import Prompt
 from fidicl_jax.predict.task import Item, check_shot_count, labelled
 from fidicl_jax.predict.vectors import read_vector

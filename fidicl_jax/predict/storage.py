@@ -11,6 +11,7 @@ from jaxtyping import Float
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from fidicl_jax.data.labels import check_abstain_label
 from fidicl_jax.errors import InputError
 from fidicl_jax.io.atomic import replacing
 from fidicl_jax.io.paths import reaching
@@ -18,7 +19,6 @@ from fidicl_jax.io.versioned import check_version
 from fidicl_jax.learners.base import State
 from fidicl_jax.learners.registry import code_identity
 from fidicl_jax.predict import bundle
-from fidicl_jax.predict.labels import check_abstain_label
 from fidicl_jax.predict.models import Models, Pin, Pins
 from fidicl_jax.predict.predictor import Predictor
 from fidicl_jax.predict.prompt import Prompt

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from fidicl_jax.data.labels import WITHHELD, label_key
 from fidicl_jax.data.tables import ReadOptions, Table, as_text, write_with_columns
 from fidicl_jax.data.tables.columns import unique_names
 from fidicl_jax.errors import InputError, warn
@@ -19,7 +20,6 @@ from fidicl_jax.model.loading import DEFAULT_MODEL
 from fidicl_jax.predict import storage
 from fidicl_jax.predict.arguments import check_arguments_of, guard_files
 from fidicl_jax.predict.inputs import plain_number, read_labels
-from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.models import Model, ModelLoader
 from fidicl_jax.predict.pool import Pool, check_count, models_for
 from fidicl_jax.predict.predictor import Predictor

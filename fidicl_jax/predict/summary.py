@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fidicl_jax.data.labels import WITHHELD, label_key
 from fidicl_jax.data.tables import as_text
 from fidicl_jax.errors import quote, warn
-from fidicl_jax.predict.labels import WITHHELD, label_key
 from fidicl_jax.predict.task import FewShotTask, Item
 
 log = logging.getLogger(__name__)

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Bool, Float
 
-from fidicl_jax.data.tables import as_text
-from fidicl_jax.data.tables.output import undefused
-from fidicl_jax.errors import InputError, quote, unknown, warn
-from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
-from fidicl_jax.learners.base import Kept
-from fidicl_jax.predict.labels import (
+from fidicl_jax.data.labels import (
     WITHHELD,
     first_spellings,
     folded,
     label_key,
     warn_of_lookalikes,
 )
+from fidicl_jax.data.tables import as_text
+from fidicl_jax.data.tables.output import undefused
+from fidicl_jax.errors import InputError, quote, unknown, warn
+from fidicl_jax.fusion.planner import MAX_CHOICES, MAX_SHOTS
+from fidicl_jax.learners.base import Kept
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fidicl_jax import FidiclWarning, InputError
-from fidicl_jax.predict.labels import flag_classes, flagged, one_label, split_labels
+from fidicl_jax.data.labels import flag_classes, flagged, one_label, split_labels
 from fidicl_jax.predict.task import FewShotTask, Item
 
 pytestmark = pytest.mark.filterwarnings("ignore::fidicl_jax.FidiclWarning")

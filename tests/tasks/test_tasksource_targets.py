@@ -66,6 +66,7 @@ def test_a_mean_rating_is_a_number_and_a_share_of_votes_a_class(make):
     [
         ([None, ["tea", "milk"], [], ["tea"]], {}),
         ([None, "tea; milk", "", '["tea"]'], {}),
+        (["-1", "['tea' 'milk']", "[]", "['TEA']"], {}),  # as pandas writes arrays and lists
         ([[-1], [7, 3], [], [7]], {"label_values": {3: "milk", 7: "tea"}}),
         (
             [None, "tea milk", "", "tea"],
@@ -99,13 +100,13 @@ def test_a_built_in_list_offers_its_labels_among_ten():
         ("number", ["high"], {}, "the label 'high' is not a finite number"),
         ("number", ["inf"], {}, "not a finite number"),
         ("number", [""], {}, "every label is hidden"),
-        ("number", [1], {"labels": "score"}, "no column named score"),
+        ("number", [1], {"labels": "score"}, "unknown column for `labels` .score."),
         ("number", [1], {"label_values": {1: "one"}}, "a regression task has none"),
         ("number", [1], {"type": "SoftLabeling"}, "needs `hard` or `regression=True`"),
         ("number", [1], {"type": "SoftLabeling", "kind": "odd"}, "annotation is wrong: kind"),
         ("list", [[1, 2]], {}, "the lists hold no names"),
         ("list", [0.5], {}, "not a list of labels"),
-        ("list", ["['a' 'b']"], {}, "labels must be like a,b"),
+        ("list", ["[a, b"], {}, "labels must be like a,b"),
         ("list", [[2]], {"label_values": {1: "a"}}, "'2' has no name"),
         ("list", [[0, 1, 0]], {"label_values": dict(enumerate("abc"))}, "a flag for each class"),
     ],
