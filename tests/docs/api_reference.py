@@ -22,8 +22,9 @@ SECTIONS = {
         load_config Experiment .override train load_run
         TrainingRun .export .metrics .validation .steps .at""",
     "Evaluating": """
-        evaluate run_study load_results Results .to_pandas .to_arrow .predictions write_report""",
-    "Extending": "add_learner add_method tasks.add_task",
+        evaluate run_study load_results Results .to_pandas .to_arrow .predictions write_report
+        compare""",
+    "Extending": "add_learner add_method tasks.add_task export_tasks",
     "The model": "load_checkpoint export_checkpoint T5 .__call__ T5Config fid_loss",
     "Errors": "InputError Stopped FidiclWarning",
 }

@@ -336,6 +336,13 @@ def test_generation_says_what_it_cuts_and_who_cannot_do_it(checkpoint, gpt2_fold
     with pytest.warns(FidiclWarning, match="targets of echo are longer than the 2 tokens"):
         results = fi.evaluate(checkpoint, tasks="echo", shots=2, seeds=0, config=config)
     assert results.to_pandas()["fusion"].tolist() == ["readout"]
+    config = config.override({"FineTune.steps": 1, "TFew.steps": 1})
+    methods = ["concat", "ensemble", "finetune", "t-few"]
+    with pytest.warns(FidiclWarning, match="t-few cannot generate"):
+        results = fi.evaluate(
+            checkpoint, tasks="echo", config=config, **QUICK | {"fusion": methods}
+        )
+    assert results.to_pandas()["fusion"].tolist() == methods[:3]
     with pytest.raises(InputError, match="fid cannot generate"):
         fi.evaluate(gpt2_folder, tasks="echo", **QUICK)
 
