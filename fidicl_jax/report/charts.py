@@ -65,8 +65,7 @@ class Chart(NamedTuple):
         file = io.BytesIO()
         settings: list[Any] = ["default", _SETTINGS | {"svg.hashsalt": salt}]
         with style.context(settings), warnings.catch_warnings():
-            if kind == "svg":  # whose viewer has its own fonts
-                warnings.filterwarnings("ignore", "Glyph .* missing")
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # an SVG's viewer has more fonts
             figure = Figure(figsize=(_WIDTH, self.height), layout="constrained")
             self.draw(figure.subplots())
             figure.savefig(file, format=kind, metadata=dict.fromkeys(_NO_METADATA[kind]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,17 @@ from fidicl_jax.results.sample import Query
 from fidicl_jax.results.summary import Setting
 
 _BYTES = 2_400_000  # for all the examples on a page
-_SCORE_BYTES, _ANSWER_LENGTH = 7, 400
+_SCORE_BYTES, _ANSWER_LENGTH = 11, 400
+_BEST = 5  # choices whose scores are shown, besides the right one
 
 
 class Breakdown:
-    """The page's data. Runs that were merged are given one by one."""
+    """The page's data. A mean over runs has no examples, so its runs follow it."""
 
     def __init__(self, runs: Sequence[FolderScores]) -> None:
-        self._runs = [part.by(run.metrics) for run in runs for part in run.parts]
+        self._runs: list[FolderScores] = []
+        for run in runs:
+            self._runs += [run, *(part.by(run.metrics) for part in run.parts if run.parts[1:])]
         entries = ((run, setting) for run in self._runs for setting in run.settings)
         self._methods = {(run.tag, s): f"{run.prefix}{s}" for run, s in entries}
         self._numbers = {key: number for number, key in enumerate(self._methods)}
@@ -30,7 +34,7 @@ class Breakdown:
 
     def place(self, run: FolderScores, setting: Setting, task: str) -> str:
         """Returns the numbers by which the page's script finds a method's results on a task."""
-        return f"{self._tasks.index(task)} {self._numbers[run.parts[0].tag, setting]}"
+        return f"{self._tasks.index(task)} {self._numbers[run.tag, setting]}"
 
     def data(self) -> dict[str, Any]:
         found: dict[Template, dict[FolderScores, list[Cell]]] = {}
@@ -61,7 +65,7 @@ class Breakdown:
             for run, cell in [(one, cell) for one in runs for cell in cells[one]]:
                 rows, values, own = run.results[cell]
                 score = 100 * float(values[run.metrics[cell.task]].mean())
-                outputs = [_output(own, index) for index in kept] if own else []
+                outputs = [_output(own, index, queries[index]) for index in kept] if own else []
                 place = self._numbers[run.tag, Setting.of(cell)]
                 method = methods.setdefault(place, {"sample": number, "seeds": []})
                 seed = cell.seed if cell.shots else None
@@ -92,18 +96,20 @@ def _chosen(queries: Sequence[Query], shown: Sequence[Shown], budget: float) -> 
         budget -= len(str(astuple(query)).encode())
         for one in shown:
             budget -= 8 + len(str(one.answers[index])[:_ANSWER_LENGTH].encode())
-            budget -= _SCORE_BYTES * len(query.choices)
+            budget -= _SCORE_BYTES * min(len(query.choices), _BEST + 1)
         if budget < 0:
             break
         kept.append(index)
     return kept
 
 
-def _output(shown: Shown, index: int) -> list[Any] | None:
-    """Returns whether the answer is wrong, the answer, and any choices' scores."""
+def _output(shown: Shown, index: int, query: Query) -> list[Any] | None:
+    """Returns whether the answer is wrong, the answer, and some choices' scores by their index."""
     if (answer := shown.answers[index]) is None:
         return None
     if isinstance(answer, str):
         return [int(shown.wrong[index]), answer[:_ANSWER_LENGTH]]
-    scores = (round(one, 2) if np.isfinite(one) else None for one in shown.scores[index].tolist())
-    return [int(shown.wrong[index]), answer, *scores]
+    scores = shown.scores[index].tolist()
+    ranked = sorted((n for n, one in enumerate(scores) if isfinite(one)), key=lambda n: -scores[n])
+    kept = ranked[:_BEST] + [n for n in ranked[_BEST:] if query.choices[n] == query.target]
+    return [int(shown.wrong[index]), answer, {n: round(scores[n], 2) for n in kept}]

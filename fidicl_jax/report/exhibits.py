@@ -10,7 +10,7 @@ from fidicl_jax.report.findings import Findings
 from fidicl_jax.report.intervals import Difference, Estimate
 from fidicl_jax.report.sheets import Sheet, Value
 from fidicl_jax.report.study import RunReport, StudyReport
-from fidicl_jax.report.tables import ScoreTable
+from fidicl_jax.report.tables import ScoreTable, capitalised
 from fidicl_jax.results.study_folder import FINISHED
 
 _MOST_CHARTS = 24  # of a table's columns; the table has them all
@@ -75,7 +75,9 @@ def _of_table(table: ScoreTable, styles: Styles, most: int) -> Exhibit:
                 spread = [*row.entry.run.by_template(row.setting, column.name).values()]
             rows.append(Dot(row.label, value, styles(row.setting.fusion, row.is_published), spread))
         metric = table.metric(column)
-        axis = f"points over {table.baseline}" if table.baseline else f"{metric}, in percent"
+        # A saved chart has no title, so its axis names the task.
+        axis = f"{metric} on {column.name}, in "
+        axis += f"points over {table.baseline}" if table.baseline else "percent"
         drawn.append(charts.dots(column.name, rows, axis, levels))
     return Exhibit(Sheet.of(table), drawn, table)
 
@@ -106,7 +108,7 @@ def _of_sweep(sweep: sweeps.Sweep, styles: Styles, axis: str) -> Exhibit:
         drawn.append(
             charts.lines(panel.title, series, ticks=ticks, levels=levels, **labels, **scale)
         )
-    title = f"{sweep.metric.capitalize()} by {axis}: {sweep.title}"
+    title = f"{capitalised(sweep.metric)} by {axis}: {sweep.title}"
     return Exhibit(Sheet(title, ["model", "method", *sweep.places], rows, 2), drawn, sweep)
 
 

@@ -18,11 +18,14 @@ class Findings:
         self.runs, self.study = runs, study
         self.headline = tables.headline(runs, with_paper=study is None)
         self.baseline: tables.Entry | None
-        self.baseline, self.lead = paired.lead(self.headline[0]) if self.headline else (None, "")
+        fullest = max(self.headline, key=lambda table: len(table.measured), default=None)
+        self.baseline, self.lead = paired.lead(fullest) if fullest else (None, "")
+        if self.lead and self.headline[1:]:
+            self.lead += " Results on other tasks, templates or splits are in other tables."
         self.named_baseline = name = baseline or (study and study.baseline)
         # A study's run is a baseline too while it has no results.
         scored = {part.tag for run in runs for part in run.parts}
-        if study and name in {run.name for run in study.runs} - scored:
+        if study and (not runs or name in {run.name for run in study.runs} - scored):
             self.baseline = None
         elif name:
             self.baseline = paired.find(

@@ -54,6 +54,14 @@ class Difference(Estimate):
     """The difference of two scores, in points."""
 
     @property
+    def low(self) -> float:
+        return max(super().low, min(self.mean, -100))
+
+    @property
+    def high(self) -> float:
+        return min(super().high, max(self.mean, 100))
+
+    @property
     def figure(self) -> str:
         return f"{self.mean:+z.1f}"
 
@@ -80,8 +88,19 @@ def gain(ours: Outcomes, theirs: Outcomes) -> Outcomes | None:
         rows, first, second = rows[here], first[:, here], second[:, there]
     # Runs pair in order. A lone one meets each of the other side's.
     if (runs := min(len(first), len(second))) > 1:
-        first, second = first[:runs], second[:runs]
+        first, second = _pooled(first, runs), _pooled(second, runs)
     return Outcomes(rows, np.subtract(first, second, dtype=float)) if len(rows) else None
+
+
+def _pooled(
+    values: Shaped[np.ndarray, "run query"], count: int
+) -> Shaped[np.ndarray, "count query"]:
+    """Pools runs into `count` clusters, keeping their mean and its expected variance."""
+    if len(values) == count:
+        return values
+    mean = values.mean(0)
+    sums = np.stack([(values[first::count] - mean).sum(0) for first in range(count)])
+    return mean + sums * count / len(values)
 
 
 def _keys(rows: Int[np.ndarray, " query"]) -> Int[np.ndarray, " query"]:

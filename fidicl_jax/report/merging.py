@@ -31,8 +31,9 @@ def mean_over(study: StudyReport, name: str) -> list[FolderScores]:
     for scores in study.results:
         groups.setdefault(keys[f"run:{scores.tag}"], []).append(scores)
     names = [_shared_name(group) for group in groups.values()]
+    taken = ["", *names, *(run.name for run in study.runs)]
     return [
-        _merged(group, tag if tag and names.count(tag) == 1 else "+".join(r.tag for r in group))
+        _merged(group, tag if taken.count(tag) == 1 else "+".join(run.tag for run in group))
         for tag, group in zip(names, groups.values(), strict=True)
     ]
 

@@ -25,7 +25,7 @@ def find(runs: Sequence[FolderScores], name: str, study_runs: Sequence[str]) -> 
         names = {run.tag, *(part.tag for part in run.parts)}
         names |= set() if study_runs else {str(run.path), run.path.name}
         folders |= {own: Entry(run, run.main_setting) for own in names - {""}}
-        for setting in run.headline:
+        for setting in [*reversed(run.settings), *run.headline]:
             methods[setting.fusion] = Entry(run, setting)
             folders |= {f"{own}:{setting.fusion}": Entry(run, setting) for own in names - {""}}
     known = methods | folders if study_runs else folders | methods
@@ -81,7 +81,7 @@ def lead(table: ScoreTable) -> tuple[Entry, str]:
         return best, ""
     second, column = rest[0][1], table.columns[0]
     where = f"the {column.name} tasks" if column.name.startswith("mean of") else column.name
-    words = f"In the first table, the highest {table.metric(column)} on {where} is {score.figure}"
+    words = f"The highest {table.metric(column)} on {where} is {score.figure}"
     words += f", from {best}. "
     gains, unpaired = gains_over(best, second)
     for task, why in unpaired.items():
@@ -89,6 +89,8 @@ def lead(table: ScoreTable) -> tuple[Entry, str]:
     cells = {cell: gain for task in column.tasks for cell, gain in gains[task].items()}
     gap = intervals.of_gains(cells, best.run.sources)
     verdict = "more than noise" if gap.low > 0 else "within the noise"
+    if abs(gap.mean - (score.mean - rest[0][0].mean)) > 0.05:
+        verdict = f"{'reversed' if gap.high < 0 else verdict} on the results that both have"
     return best, words + (
         f"Its lead over the next, {second}, is {verdict}: {gap.figure} points, "
         f"with a paired 95% interval from {gap.low:+z.1f} to {gap.high:+z.1f}."
@@ -116,9 +118,8 @@ def gains_over(ours: Entry, base: Entry) -> tuple[dict[str, dict[Cell, Outcomes]
 def why_unlike(first: FolderScores, second: FolderScores, task: str) -> str | None:
     """Returns a clause on how two folders' queries of a task differ, if they do."""
     records = first.record, second.record
-    splits = [record.identity.get("split", "validation") for record in records]
-    if len(set(splits)) > 1:
-        return "their queries are the {} split and the {} split".format(*splits)
+    if first.split != second.split:
+        return f"their queries are the {first.split} split and the {second.split} split"
     counts = [record.query_rows.get(task, 0) for record in records]
     if all(counts) and len(set(counts)) > 1:
         return "their queries come from {:,} and {:,} rows".format(*counts)

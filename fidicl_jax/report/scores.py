@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from fidicl_jax.data import paper
-from fidicl_jax.errors import InputError, unknown
+from fidicl_jax.errors import InputError, unknown, warn
 from fidicl_jax.model.record import CAUSAL_LAYOUTS
 from fidicl_jax.report import intervals, published, reading
 from fidicl_jax.report.intervals import Estimate, Outcomes
@@ -87,6 +87,7 @@ class FolderScores:
     def flags(self) -> list[str]:
         """The words that warn a reader wherever this folder is named."""
         conditions = {"sampled": self._sampling, "unfinished": not self.record.finished}
+        conditions["test split"] = self.split == "test"
         conditions["not the published shots"] = "pool" in self.record.identity
         return [flag for flag, holds in conditions.items() if holds]
 
@@ -95,6 +96,10 @@ class FolderScores:
         """Whether the paper has figures for any of these tasks, from a model of this kind."""
         is_like = not self.is_causal or published.has(self.record.model)
         return is_like and not paper.HELD_OUT.keys().isdisjoint(self.metrics)
+
+    @property
+    def split(self) -> str:
+        return self.record.identity.get("split", "validation")
 
     @property
     def is_causal(self) -> bool:
@@ -226,18 +231,22 @@ def read(folders: Sequence[Path], examples: bool = False) -> list[FolderScores]:
 
 
 def metrics_of(runs: Sequence[FolderScores]) -> dict[str, list[str]]:
-    """Returns each task's metrics. The first is that of the first folder with the task."""
-    found: dict[str, dict[str, None]] = {}
+    """Returns each task's metrics in their own order, but first those that most results have."""
+    found: dict[str, Counter[str]] = {}
     for run in runs:
         for cell, scored in run.results.items():
-            found.setdefault(cell.task, {}).update(dict.fromkeys(scored.values))
-    return {task: [*names] for task, names in found.items()}
+            found.setdefault(cell.task, Counter()).update(scored.values.keys())
+    return {task: [name for name, _ in counts.most_common()] for task, counts in found.items()}
 
 
 def scored_by(runs: Sequence[FolderScores], metric: str | None) -> list[FolderScores]:
     """Returns views of the `runs` that have `metric`, or else each task's first metric."""
     known = metrics_of(runs)
-    if metric is not None and metric not in (names := {n for own in known.values() for n in own}):
-        raise unknown("metric of these results", metric, names)
-    views = (run.by({task: metric or own[0] for task, own in known.items()}) for run in runs)
+    names = {name for own in known.values() for name in own}
+    if names and metric not in (None, *names):
+        raise unknown("metric of these results", str(metric), names)
+    views = [run.by({task: metric or own[0] for task, own in known.items()}) for run in runs]
+    for view in (view for view in views if not view.cells):
+        why = "lacks the metrics that are shown" if view.results else "has no result in every run"
+        warn(f"{view.label} is left out, as it {why}")
     return [view for view in views if view.cells]

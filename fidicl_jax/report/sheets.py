@@ -2,14 +2,20 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import product
+from math import ceil
 from typing import NamedTuple
 
 from fidicl_jax.data.tables.output import defused
 from fidicl_jax.report.intervals import Estimate
 from fidicl_jax.report.tables import ScoreTable
 
-_COLUMNS = 5  # of figures, which fit an article's line beside the labels
+# Widths in points, in an article's footnote size: of a letter, of the columns that name a row, of
+# those with figures, and of a heading before it wraps.
+_LETTER, _LABELS, _FIGURES, _HEAD = 4.3, 120, 212, 56
+_LINES = 42  # of a table's body, which fit a page
 _FLOATS = 12  # in a row, since LaTeX can hold only so many while it looks for room
 _ESCAPES = str.maketrans(
     {mark: "\\" + mark for mark in "#$%&_{}"}
@@ -52,32 +58,44 @@ class Sheet(NamedTuple):
         return text.getvalue()
 
     def floats(self) -> Iterator[str]:
-        """Yields LaTeX `table` environments, as many as the columns need."""
-        for start in range(self.labels, len(self.head), _COLUMNS):
-            kept = [*range(self.labels), *range(start, len(self.head))[:_COLUMNS]]
-            # Labels may be long, so they wrap.
-            layout = f"p{{{0.34 / self.labels:.2f}\\linewidth}}" * self.labels
-            lines = [[_text(self.head[index]) for index in kept]]
-            for number, row in enumerate(self.rows):
-                lines.append([_cell(row[index], (number, index) in self.best) for index in kept])
-            ragged = r"\raggedright "
-            head, *body = (
-                " & ".join(ragged * (n < self.labels) + cell for n, cell in enumerate(line))
-                + r" \\"
-                for line in lines
-            )
-            caption = _text(self.title) + ("." if start == self.labels else " (continued).")
-            yield "\n".join(
-                [
-                    r"\begin{table}[htbp]",
-                    rf"\caption{{{caption}}}",
-                    r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-                    rf"\begin{{tabular}}{{{layout}{'r' * (len(kept) - self.labels)}}}",
-                    *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
-                    r"\end{tabular}",
-                    r"\end{table}",
-                ]
-            )
+        """Yields LaTeX `table` environments, as many as the rows and columns need to fit."""
+        labels, figures = range(self.labels), range(self.labels, len(self.head))
+        per_line = _LABELS / self.labels / _LETTER - 2  # less what wrapping wastes
+        heights = [max(ceil(len(str(row[n])) / per_line) for n in labels) for row in self.rows]
+        widths = [
+            max(min(_LETTER * len(self.head[n]), _HEAD), *(_width(row[n]) for row in self.rows)) + 6
+            for n in figures
+        ]
+        parts = product(
+            _packed(figures, widths, _FIGURES), _packed(range(len(heights)), heights, _LINES)
+        )
+        for number, (columns, rows) in enumerate(parts):
+            yield self._float([*labels, *columns], rows, " (continued)." if number else ".")
+
+    def _float(self, columns: Sequence[int], rows: Sequence[int], ending: str) -> str:
+        def line(cells: Iterable[str]) -> str:
+            ragged = (r"\raggedright " * (n < self.labels) + one for n, one in enumerate(cells))
+            return " & ".join(ragged) + r" \\"
+
+        def heading(index: int) -> str:
+            if index < self.labels or _LETTER * len(self.head[index]) <= _HEAD:
+                return _text(self.head[index])
+            return rf"\parbox[b]{{{_HEAD}pt}}{{\raggedleft {_text(self.head[index])}}}"
+
+        layout = f"p{{{_LABELS // self.labels}pt}}" * self.labels + "r" * len(
+            columns[self.labels :]
+        )
+        return "\n".join(
+            [
+                r"\begin{table}[htbp]",
+                rf"\caption{{{_text(self.title)}{ending}}}",
+                r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+                rf"\begin{{tabular}}{{{layout}}}",
+                *(r"\toprule", line(map(heading, columns)), r"\midrule"),
+                *(line(_cell(self.rows[r][c], (r, c) in self.best) for c in columns) for r in rows),
+                *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
+            ]
+        )
 
 
 def latex(sheets: Iterable[Sheet]) -> str:
@@ -94,7 +112,29 @@ def printable(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    return printable(text).translate(_ESCAPES).replace("--", "-{}-").replace("--", "-{}-")
+    """Escapes users' text, and lets a long name break after its punctuation or 13 letters."""
+    pieces = re.split(r"(?<=[-_./=])(?=\D)|(?<=\w{13})(?=\w{3})", printable(text))
+    return r"\allowbreak{}".join(piece.translate(_ESCAPES) for piece in pieces)
+
+
+def _width(value: Value) -> float:
+    if not isinstance(value, Estimate):
+        return _LETTER * len(value or "")
+    # A margin is set small, and a sign or a bold digit is wide.
+    return _LETTER * (1 + len(value.figure)) + (value.margin is not None) * 19
+
+
+def _packed(items: Iterable[int], sizes: Iterable[float], most: float) -> list[list[int]]:
+    """Splits `items`, in order, into parts whose sizes add up to at most `most`."""
+    parts: list[list[int]] = []
+    room = 0.0
+    for item, size in zip(items, sizes, strict=True):
+        if not parts or size > room:
+            parts.append([])
+            room = most
+        parts[-1].append(item)
+        room -= size
+    return parts
 
 
 def _cell(value: Value, is_best: bool) -> str:

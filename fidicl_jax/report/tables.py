@@ -14,6 +14,11 @@ from fidicl_jax.results.summary import Setting, mean_name
 LEVELS = {"chance": "a random choice", "majority": "always the same answer"}
 
 
+def capitalised(metric: str) -> str:
+    """Returns a metric's name as it begins a title."""
+    return {"macro-f1": "Macro-F1", "rouge-l": "ROUGE-L"}.get(metric, metric.capitalize())
+
+
 class Entry(NamedTuple):
     """One setting of one folder."""
 
@@ -75,7 +80,7 @@ class ScoreTable(NamedTuple):
     @property
     def caption(self) -> str:
         if self.baseline is None:
-            return f"{self.metric().capitalize()} in percent, with 95% intervals: {self.title}"
+            return f"{capitalised(self.metric())} in percent, with 95% intervals: {self.title}"
         metric = "" if self.metric() == ACCURACY else f" in {self.metric()}"
         return f"Difference{metric} from {self.baseline}, with paired 95% intervals: {self.title}"
 
@@ -117,19 +122,19 @@ def others(runs: Sequence[FolderScores]) -> list[ScoreTable]:
 def _groups(everything: list[Entry]) -> Iterator[tuple[list[Entry], str, list[TaskColumn]]]:
     """Groups settings by what they cover, and yields each group with its title and columns."""
     runs = {run for run, _ in everything}
-    groups: dict[tuple[tuple[str, ...], Coverage], list[Entry]] = {}
+    groups: dict[tuple[tuple[str, ...], Coverage, str], list[Entry]] = {}
     for run, setting in everything:
         tasks = tuple(in_order(run.cells[setting]))
         expected = frozenset().union(*(other.expected(tasks) for other in runs))
         lacking = expected - run.coverage[setting]
-        groups.setdefault((tasks, lacking), []).append(Entry(run, setting))
-    for (tasks, lacking), entries in sorted(groups.items(), key=lambda item: -len(item[0][0])):
+        groups.setdefault((tasks, lacking, run.split), []).append(Entry(run, setting))
+    for (tasks, lacking, _), entries in sorted(groups.items(), key=lambda item: -len(item[0][0])):
         yield entries, *heading(tasks, tasks_of(lacking))
 
 
 def heading(tasks: Sequence[str], partial: Sequence[str]) -> tuple[str, list[TaskColumn]]:
     """Returns a table's title and columns. The tasks in `partial` lack some templates."""
-    title = mean_name(tasks, partial)
+    title = mean_name(tasks, partial) if tasks[1:] or partial else tasks[0]
     columns = [
         TaskColumn(name, suite, is_mean=True)
         for name, suite in paper.SUITES.items()

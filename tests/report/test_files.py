@@ -18,6 +18,7 @@ from tests.report.folders import (
     TEX,
     page_of,
     plan,
+    study,
     write,
 )
 
@@ -56,7 +57,7 @@ def test_tex_sets_the_tables_and_figures_and_text_stays_text(folder, page, tmp_p
     (tmp_path / "x.tex").write_text("INCLUDED")
     images = "".join(rf"\includegraphics[width=4cm]{{figures/{path.stem}.pdf}} " for path in drawn)
     (tmp_path / "paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs,graphicx}\pdfpagewidth=90cm"
+        r"\documentclass{article}\usepackage{booktabs,graphicx}"
         rf"\begin{{document}}\input{{table}}\clearpage {images}\end{{document}}"
     )
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
@@ -66,6 +67,24 @@ def test_tex_sets_the_tables_and_figures_and_text_stays_text(folder, page, tmp_p
     assert "INCLUDED" not in text
     assert r"%&\input{x}$b$#" in "".join(text.split())
     assert all(cell.text.split()[0] in text for cell in page.select("#accuracy td"))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_a_large_study_fits_an_articles_pages(tmp_path):
+    names, tasks = (
+        [f"fid_base_lr_0.0001_seed_{n}" for n in range(20)],
+        [*"abcdef", "long_name_" * 3],
+    )
+    for name in names:
+        write(tmp_path / name / "results", plan(tasks), seeds=[0], own=["one"], rows=50)
+    study(tmp_path, *({"name": name, "settings": {"Training.seed": name}} for name in names))
+    fi.write_report(tmp_path, tmp_path / "table.tex")
+    source = (
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", source]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert not re.findall("Overfull.*|Float too large.*", printed)
 
 
 def test_the_csv_has_the_pages_numbers_and_no_formula(page):

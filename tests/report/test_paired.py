@@ -40,6 +40,31 @@ def test_the_terminal_the_page_and_python_agree(tmp_path, capsys):
     assert "is more than noise" in printed
 
 
+def test_a_lead_that_rests_on_other_seeds_is_not_claimed(tmp_path):
+    write(tmp_path, plan("ab"), seeds=range(3, 9), skill={"fid": 4}, rows=99)
+    write(tmp_path, plan("ab"), plan("ab", "concat"), seeds=range(3), skill={"concat": 1}, rows=99)
+    assert "is reversed on the results that both have" in page_of(tmp_path).select_one(".lead").text
+
+
+def test_folders_meet_on_a_metric_that_both_have(tmp_path):
+    new, old = write(tmp_path / "new", plan("a"), f1="a"), write(tmp_path / "old", plan("a"))
+    assert fi.compare([new, old], "2")["metric"].to_pylist() == ["accuracy"]
+    with pytest.warns(fi.FidiclWarning, match=r"\[2\] flan-t5-small is left out"):
+        fi.write_report([new, old], metric="macro-f1")
+
+
+def test_splits_have_tables_of_their_own(tmp_path):
+    first = write(tmp_path / "first", plan("a"))
+    second = write(tmp_path / "second", plan("a"), identity={"split": "test"})
+    text = fi.write_report([first, second], tmp_path / "table.tex").read_text()
+    assert text.count("toprule") == 2 and "(test split)" in text and "mathbf" not in text
+
+
+def test_a_baseline_among_perturbed_results(tmp_path):
+    write(tmp_path, plan("a", "fid", 4, "no_label"), plan("a", "concat", 4, "no_label"))
+    assert fi.compare(tmp_path, "fid")["baseline"].to_pylist() == ["fid, 4 shots, no_label"]
+
+
 def test_the_default_baseline_is_the_best_method(tmp_path):
     write(tmp_path, plan("ab"), plan("ab", "concat"))
     assert fi.compare(tmp_path)["difference"][0].as_py() < 0
@@ -135,6 +160,9 @@ def test_a_mean_over_a_grids_seeds(tmp_path, capsys):
     assert "Difference from lr-0.2: fid" in capsys.readouterr().out
     with pytest.raises(fi.InputError, match=r"did you mean Training\.seed"):
         fi.compare(tmp_path, mean_over="Training.sed")
+    study(tmp_path, *runs[1:])
+    row = fi.compare(tmp_path, "lr-0.1", mean_over="Training.seed").to_pylist()[0]
+    assert row["difference"] == pytest.approx(fmean(means[3:]) - fmean(means[1:3]))
     study(tmp_path, runs[0], runs[4])
     with pytest.raises(fi.InputError, match=r"no two runs .* differ only in Training\.seed"):
         fi.compare(tmp_path, mean_over="Training.seed")

@@ -120,7 +120,7 @@ def test_a_study_in_a_bucket(tmp_path):
 def test_bad_studies_are_named(tmp_path, capsys):
     good, torn = (study(tmp_path / name, {"name": "one"}) for name in ("good", "torn"))
     (log(torn / "one", []) / "metrics.jsonl").write_text('{"step": 1, "lo')
-    results = write(tmp_path / "results", plan(["mine"]))
+    results = write(good / "one/results", plan(["mine"]))
     for arguments, words in (
         ([good, "--baseline", "ome"], "did you mean one?"),
         ([results, good], "report on it alone"),

@@ -16,12 +16,13 @@ for (const button of document.querySelectorAll("button.take")) {
   button.onclick = () => {
     const text = new XMLSerializer().serializeToString(button.parentNode.querySelector("svg"));
     const href = `data:image/svg+xml;charset=utf-8,${encodeURIComponent(text)}`;
-    Object.assign(make("a"), { href, download: "chart.svg" }).click();
+    const download = `${button.parentNode.querySelector("figcaption").textContent}.svg`;
+    Object.assign(make("a"), { href, download }).click();
   };
 }
 
 // A template has `samples` of queries: [row, text, choices, target]. By method, it names a sample
-// and has `seeds`: [seed, score, queries scored, outputs]. An output is [wrong, answer, ...scores].
+// and has `seeds`: [seed, score, queries scored, outputs]. An output is [wrong, answer, scores].
 const data = JSON.parse(document.getElementById("data")?.textContent ?? "null");
 const scoreOf = (method) => mean(method.seeds.map(([, score]) => score));
 const seedName = (seed) => (seed === null ? "no shots" : `seed ${seed}`);
@@ -37,10 +38,11 @@ function table(head, rows, className = "") {
 
 // Shows one query, with what each of `sides` made of it. A side is [name, output].
 function example([row, text, choices, target], sides) {
-  const cell = ([, answer, ...scores], index) =>
+  const cell = ([, answer, scores], index) =>
     (scores[index]?.toFixed(2) ?? "–") + (answer === index ? " chosen" : "");
   const scores = choices.map((choice, index) =>
-    [choice, ...sides.map(([, output]) => cell(output, index))]);
+    [choice, ...sides.map(([, output]) => cell(output, index))])
+    .filter((_, index) => sides.some(([, output]) => index in output[2]));
   const answers = choices.length
     ? table(["Choice", ...sides.map(([name]) => name)], scores)
     : table(["Method", "Answer"], sides.map(([name, output]) => [name, output[1]]), "words");
@@ -63,6 +65,9 @@ function examples(template, ours, versus, [seed, , , outputs]) {
   const queries = template.samples[method.sample], theirs = meeting(rival, seed);
   const note = (text) => make("p", "quiet", text);
   if (!queries.length) return [note("The page has no examples of this template.")];
+  if (!outputs.length || (rival?.sample === method.sample && theirs?.[3].length === 0)) {
+    return [note("A mean over runs has no examples. Choose one of its runs above.")];
+  }
   if (versus && (!theirs || rival.sample !== method.sample)) {
     return [note(`${data.methods[versus]} has no result with this seed on these queries.`)];
   }
@@ -86,7 +91,7 @@ function explain(form) {
     const summary = `${template.name}: ${figure(scoreOf(method))}${against(rival && scoreOf(rival))}`;
     return folded(summary, () => method.seeds.map((result) => {
       const [seed, score, count] = result;
-      const scores = figure(score) + against(meeting(rival, seed)?.[1]);
+      const scores = figure(score) + against(rival && seed === null ? scoreOf(rival) : meeting(rival, seed)?.[1]);
       return folded(`${seedName(seed)}: ${scores}, on ${count} queries`,
         () => examples(template, ours, versus, result));
     }));
