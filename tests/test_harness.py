@@ -5,7 +5,9 @@ import json
 import lm_eval
 import numpy as np
 import pytest
+from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import AutoModelForSeq2SeqLM
 
 import fidicl_jax as fi
 import fidicl_jax.harness
@@ -64,7 +66,13 @@ def run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", [tiny.GPT2, "google/flan-t5-small"])
 def test_it_answers_as_the_harnesss_own_model_does(run, name):
-    ours, theirs = (run(model, f"pretrained={name},dtype=float32") for model in ("fidicl", "hf"))
+    peer = "hf", f"pretrained={name},dtype=float32"
+    if name != tiny.GPT2:
+        # The harness calls tie_weights(), which in transformers 5 replaces FLAN-T5's last layer.
+        model = AutoModelForSeq2SeqLM.from_pretrained(name)
+        model.config.tie_word_embeddings = False
+        peer = HFLM(model), None
+    ours, theirs = run("fidicl", f"pretrained={name},dtype=float32"), run(*peer)
     assert (ours[0], ours[2]) == (theirs[0], theirs[2])
     np.testing.assert_allclose(ours[1], theirs[1], atol=1e-3)
     assert name == tiny.GPT2 or any(ours[2])
