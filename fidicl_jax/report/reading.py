@@ -73,7 +73,9 @@ def read(
         if result.rows != last:  # most results share their neighbour's rows, and so its array
             last, rows = result.rows, np.array(result.rows)
             places = {row: place for place, row in enumerate(last)}
-        values = {metric: np.array([one]) for metric, one in result.by_metric.items()}
+        values = {
+            name: np.fromiter(one, type(one[0]))[None] for name, one in result.by_metric.items()
+        }
         shown = _shown(result, places, sample.queries) if examples and sample else None
         results[result.cell] = Scored(rows, values, shown)
     return results, queries

@@ -23,6 +23,7 @@ from fidicl_jax.results.sample import QuerySample
 
 # Version 2 adds metrics, generated answers and the test split. A file with none is version 1.
 FORMAT_VERSION = 2
+_AT_ONCE = 16  # files that are fetched from a bucket
 OTHER_TASK = "other_task"  # the control whose shots come from another task
 
 
@@ -140,13 +141,14 @@ class ResultFolder:
     def named_results(self) -> Iterator[tuple[str, Result]]:
         """Reads the score files, a few at a time, and yields each with its seqio task's name."""
         paths = matching(self.path / "scores", "*/*.json")
-        # A run has hundreds of files, and in a bucket each costs a round trip.
-        step = 16 if is_remote(self.path) else 1
-        with ThreadPoolExecutor(step) as pool:
-            for start in range(0, len(paths), step):
-                some = paths[start : start + step]
+        # A run has hundreds of files, and in a bucket each costs a round trip. On a disk, threads
+        # only slow the parsing down.
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            read: Any = pool.map if is_remote(self.path) else map
+            for start in range(0, len(paths), _AT_ONCE):
+                some = paths[start : start + _AT_ONCE]
                 names = (unquote(path.parent.name) for path in some)
-                yield from zip(names, pool.map(_read_result, some), strict=True)
+                yield from zip(names, read(_read_result, some), strict=True)
 
     def add(self, seqio_name: str, result: Result) -> None:
         """Writes a result's score file, in the subfolder of its seqio task."""
