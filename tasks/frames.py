@@ -20,7 +20,9 @@ def as_file(rows: Any, subject: str) -> Path:
     if isinstance(rows, str | os.PathLike):
         return Path(rows).absolute()
     content = io.BytesIO()
-    pq.write_table(_as_table(rows, subject), content)
+    if not len(table := _as_table(rows, subject)):
+        raise InputError(f"{subject} has no rows")
+    pq.write_table(table, content)
     path = cache_dir() / "frames" / f"{hashlib.sha256(content.getbuffer()).hexdigest()}.parquet"
     if not path.exists():
         make_folder(path.parent)
@@ -37,7 +39,10 @@ def _as_table(rows: Any, subject: str) -> pa.Table:
         table = rows.with_format("arrow", output_all_columns=True)[:]
         return table.replace_schema_metadata(metadata)
     try:
-        table = pa.Table.from_pylist(rows) if isinstance(rows, list) else pa.table(rows)
+        if isinstance(rows, list):  # Arrow would take the columns of the first row alone
+            names = dict.fromkeys(name for row in rows for name in row)
+            rows = {name: [row.get(name) for row in rows] for name in names}
+        table = pa.table(rows)
     except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{subject} must be a file, a data frame or a datasets.Dataset, with one type in each "

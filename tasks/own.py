@@ -146,7 +146,8 @@ def add_task(
         raise InputError(f"with a dataset, train, validation and test of {name} name its splits")
     # A data set's usual splits serve, unless one of those two is named.
     usual = {} if given.keys() - {"test"} else {"train": "train", "validation": "validation"}
-    splits = usual | {split: str(at) for split, at in given.items() if dataset}
+    named = {split: str(at) for split, at in given.items() if dataset}
+    splits = {split: at for split, at in usual.items() if at not in named.values()} | named
     if isinstance(dataset, datasets.DatasetDict):
         given, dataset = _splits_of(dataset, roles if usual else (), given), None
     if not (given or dataset):
@@ -154,6 +155,8 @@ def add_task(
     if dataset and Path(dataset).is_dir():  # `datasets` would go on serving its first copy
         raise InputError(f"{dataset} is a folder; name its files with train and validation")
     files = {} if dataset else {s: as_file(at, f"{name}, {s},") for s, at in given.items()}
+    if "test" in (places := files or splits) and places["test"] == places.get("train"):
+        raise InputError(f"the test rows of {name} are its training rows; give it others")
     sources: dict[str, TextSource] = {}
     if annotation is not None:
         where: dict[str, Any] = {"files": files or None, "dataset": dataset, "config": config}

@@ -187,7 +187,7 @@ RECASTS: dict[str, dict[str, Callable[[RawRow, Schema, Random], list[Text]]]] = 
     MULTI_LABEL: {"list": list_labels, "multilabel": bare_labels},
 }
 # For the recasts whose generated answers the default metrics would misjudge.
-METRICS = {"number": ("pearson",), "regression": ("pearson",), "list": ("token-f1", "exact-match")}
+METRICS = {"number": ("pearson",), "regression": ("pearson",), "list": ("label-f1", "accuracy")}
 
 
 def _offer(needed: list[str], pool: Sequence[str], count: int | None, rng: Random) -> list[str]:

@@ -1,5 +1,6 @@
-"""Metrics of answers against targets, both as text: CrossFit's seven, and users' own functions."""
+"""Metrics of answers against targets, both as text: the built-in ones, and users' functions."""
 
+import math
 import pkgutil
 import re
 import string
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fidicl_jax.errors import InputError, quote, unknown
+from fidicl_jax.errors import InputError, quote, unknown, warn
 from fidicl_jax.io import modules
 
 ACCURACY = "accuracy"
@@ -46,6 +47,11 @@ def _token_f1(target: str, answer: str) -> float:
     ours, theirs = _words(answer), _words(target)
     shared = (Counter(ours) & Counter(theirs)).total()
     return shared and 2 * shared / (len(ours) + len(theirs))
+
+
+def _label_f1(target: str, answer: str) -> float:
+    ours, theirs = ({one.strip().lower() for one in text.split(";")} for text in (answer, target))
+    return 2 * len(ours & theirs) / (len(ours) + len(theirs))
 
 
 # These libraries take seconds to import, which a run with no validation need not pay.
@@ -80,6 +86,7 @@ METRICS: dict[str, Function] = {
     "macro-f1": _macro_f1,
     "exact-match": _Mean(lambda target, answer: _words(answer) == _words(target)),
     "token-f1": _Mean(_token_f1),
+    "label-f1": _Mean(_label_f1),
     "rouge-l": _Mean(lambda target, answer: _rouge().score(target, answer)["rougeL"].fmeasure),
     "matthews": _matthews,
     "pearson": _pearson,
@@ -96,7 +103,7 @@ class Metric(NamedTuple):
                 value = self.function(targets, answers)
         except Exception as error:  # a user's function can raise anything
             raise InputError(f"the metric {self.name} failed: {error!r}") from error
-        if not (isinstance(value, Real) and abs(float(value)) <= 1 + 1e-9):
+        if not isinstance(value, Real) or abs(float(value)) > 1 + 1e-9:
             raise InputError(
                 f"the metric {self.name} must return a number from -1 to 1, not {quote(value)}"
             )
@@ -111,6 +118,9 @@ class Metric(NamedTuple):
         if isinstance(self.function, _Mean):
             return [float(value) for value in map(self.function.score, targets, answers)]
         whole, count = self(targets, answers), len(rows)
+        if math.isnan(whole):  # as a correlation is for constant answers, early in training
+            warn(f"the metric {self.name} is undefined for some answers, and counts as 0 there")
+            return [0.0] * count
         _, group, sizes = np.unique(np.mod(rows, _GROUPS), return_inverse=True, return_counts=True)
         effects = np.zeros(len(sizes))
         for number in range(len(sizes)) if len(sizes) > 1 else ():
@@ -119,7 +129,7 @@ class Metric(NamedTuple):
                 without = self([targets[i] for i in kept], [answers[i] for i in kept])
                 effects[number] = len(kept) * (whole - without)
         # Divided so, the squares of a group's values add up to the square of its effect.
-        spread = (effects / np.sqrt(sizes))[group]
+        spread = (np.nan_to_num(effects) / np.sqrt(sizes))[group]
         return (whole + spread - spread.sum() / count).tolist()
 
 

@@ -53,7 +53,8 @@ def evaluate_learners(
     notes = plan.notes + hosts.from_first(lambda: list(caveats.of(checkpoint, plan)))
     for note in notes:
         warn(note)
-    writer = ResultWriter(ResultFolder(output), _describe(checkpoint, plan, learners, notes))
+    record = _describe(checkpoint, plan, learners, notes)
+    writer = ResultWriter(ResultFolder(output), record, plan)
     with lock.holding(output):
         done = {Cell(*cell) for cell in hosts.from_first(writer.resume)}
         waiting = [(task, cell) for task, cell in plan.cells if cell not in done]
@@ -133,8 +134,9 @@ def _describe(
 class ResultWriter:
     """Adds an evaluation's results to a folder, and keeps its table and record in step."""
 
-    def __init__(self, folder: ResultFolder, record: EvaluationRecord) -> None:
+    def __init__(self, folder: ResultFolder, record: EvaluationRecord, plan: CellPlan) -> None:
         self.folder, self.record = folder, record
+        self._tasks = {task.name: task.dataset for task, _ in plan.cells}
         self._rows: dict[Cell, Row] = {}
         self._losses: Counter[str] = Counter()  # results, by the note that applies to them
 
@@ -147,14 +149,21 @@ class ResultWriter:
             )
         if folder.exists():
             old = folder.read_record()
-            planned = {cell[:2] for cell in self.record.pending}
-            for name, result in folder.named_results():
+            # A task's templates are averaged, so even new ones must have the old ones' metrics.
+            planned = {
+                task: self.record.data_hashes.get(metric_key(name), ACCURACY)
+                for name, task in self._tasks.items()
+            }
+            for result in folder.results():
                 self._count(result)
-                if result.cell[:2] in planned:
-                    before = {metric_key(name): ", ".join(result.metrics) or ACCURACY}
-                    now = {metric_key(name): ACCURACY} | self.record.data_hashes
-                    check_same_run(folder.path, before, now)
+                if (task := result.cell.task) in planned:
+                    before = {metric_key(task): ", ".join(result.metrics) or ACCURACY}
+                    check_same_run(folder.path, before, {metric_key(task): planned[task]})
             self.record = _merged(old, self.record, {c.fusion for c in self._rows}, folder.path)
+            # A user's templates all read the same rows. P3's do not.
+            for task in (t for n, t in self._tasks.items() if n == t or n.startswith(f"{t}:")):
+                key, rows = f"the number of rows of {task}", self.record.query_rows[task]
+                check_same_run(folder.path, {key: old.query_rows.get(task, rows)}, {key: rows})
         self.sync()
         return list(self._rows)
 

@@ -54,7 +54,7 @@ class TaskData:
         majority = {metrics.ACCURACY: targets.count(always[0]) / len(targets)}
         for metric in self.metrics:
             with suppress(InputError):  # a correlation, say, is undefined for constant answers
-                majority[metric.name] = metric(targets, always)
+                majority[metric.name] = float(np.nan_to_num(metric(targets, always)))
         # A score file knows a query only by its row, so the row must have no other.
         counts = Counter(query.row for query in queries)
         single = (query for query in queries if counts[query.row] == 1)

@@ -30,6 +30,9 @@ class StoreValidator:
         for note in self._plan.notes:
             warn(f"in validation: {note}")
         self.absent = self._plan.absent
+        self.query_hashes = {
+            task.name: task.splits[protocol.split].sha256 for task, _ in self._plan.cells
+        }
         # A task's first metric is its score, so another would change which step is best.
         scores = [task.metrics[0] for task in self._plan.tasks if task.metrics]
         self.fingerprint = key_of([data_hash(task) for task in self._plan.tasks], *scores)

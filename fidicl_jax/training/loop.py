@@ -131,7 +131,7 @@ def _validate(
     params = trainer.skeleton.cast(state.trainable | state.frozen, trainer.dtype)
     checkpoint = _checkpoint(job, trainer, params, step, folder.path)
     folder.add_validation(step, job.validator(checkpoint, between_tasks))
-    log.info("Step %s: validation accuracy %.1f%%.", f"{step:,}", 100 * folder.scores[step])
+    log.info("Step %s: validation score %.1f%%.", f"{step:,}", 100 * folder.scores[step])
 
 
 def _export(job: TrainingJob, folder: WorkFolder, trainer: Trainer, last: State) -> None:

@@ -110,6 +110,8 @@ class WorkFolder:
                 exported=exported,
                 layout=job.origin.layout,
                 inputs=self._saved_inputs,
+                # By which an evaluation knows the rows that chose the export.
+                validation_queries=getattr(job.validator, "query_hashes", {}),
             )
 
     def _best(self) -> int | None:

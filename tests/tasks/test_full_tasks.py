@@ -153,9 +153,38 @@ def test_the_rows_that_chose_the_checkpoint_get_a_warning(trained):
     best = max(line["tasks"]["colours"] for line in trained.validation)
     assert best == pytest.approx(results.to_pandas()["macro-f1"].mean())
 
-    add_colours(test="validation.csv")
+    add_colours(test="validation.csv", validation="test.csv")
     with pytest.warns(FidiclWarning, match="chose the checkpoint"):
         fi.evaluate(trained.export, tasks="colours", split="test", **QUICK)
+    with warnings.catch_warnings(action="error", category=FidiclWarning):
+        fi.evaluate(trained.export, tasks="colours", **QUICK)
+
+
+def test_new_templates_on_other_rows_or_metrics_do_not_join_a_folder(checkpoint):
+    add_colours()
+    fi.evaluate(checkpoint, tasks="colours", output="out", **QUICK)
+    for changes, words in (({"validation": "test.csv"}, "rows"), ({"metrics": ()}, "metrics")):
+        add_colours(templates={"new": TEMPLATES["ask"]}, **changes)
+        with pytest.raises(InputError, match=f"{words} of colours"):
+            fi.evaluate(checkpoint, tasks="colours", output="out", **QUICK)
+
+
+def test_a_hub_split_that_is_named_for_the_test_has_no_other_role():
+    task = add_task("colours", dataset="some/set", template=TEMPLATES["ask"], test="validation")
+    assert task.source.hub_splits == {"train": "train", "test": "validation"}
+
+
+def test_an_undefined_metric_counts_as_zero():
+    with pytest.warns(FidiclWarning, match="undefined"):
+        assert metrics.Metric("r", lambda *_: np.nan).by_query("ab", "aa", [0, 1]) == [0, 0]
+
+
+def test_label_f1_is_scikit_learns_over_samples():
+    targets, answers = ["C++; A", "A", "billing issue"], ["C#; a", "A; C#", "delivery issue"]
+    truth = [[1, 1, 0, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0, 1, 0]]
+    given = [[0, 1, 1, 0, 0], [0, 1, 1, 0, 0], [0, 0, 0, 0, 1]]
+    wanted = f1_score(truth, given, average="samples")
+    assert metrics.measure("label-f1", answers, targets) == pytest.approx(wanted)
 
 
 def test_the_commands_give_pythons_numbers(trained, capsys):
@@ -390,6 +419,8 @@ def test_a_folder_keeps_a_sample_of_the_text_which_may_be_deleted(checkpoint):
         ({"templates": {"a": "{{ text }}"}}, r"template .a. of colours needs \|\|\|"),
         ({"templates": {"a": {"jinja": "a ||| b"}}}, "a dictionary of template and choices"),
         ({"templates": {"a b": "a ||| b", "a-b": "a ||| b"}}, "both be the task colours:a_b"),
+        ({"test": "train.csv"}, "are its training rows"),
+        ({"test": []}, "colours, test, has no rows"),
         ({"train": 3}, "must be a file, a data frame"),
         ({"train": pd.DataFrame({"label": [1, "a"]})}, "one type in each column"),
         ({"train": datasets.DatasetDict()}, "has several splits"),
