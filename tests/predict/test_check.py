@@ -183,7 +183,9 @@ def test_users_text_stays_text_in_the_page_and_the_sheet(here):
     write("held.jsonl", [row | {"text": evil} for row in X], y)
     fi.check_file("c.safetensors", "held.jsonl", errors="wrong.csv", report="page.html")
     page = BeautifulSoup(Path("page.html").read_text(), "html.parser")
-    assert not page.select("img, script") and page.select("figure svg")
+    assert not page.select("img") and page.select("figure svg")
+    (script,) = page.select("script")  # the page's own
+    assert "alert" not in script.text
     assert page.select_one("td.text").text == evil
     assert {row["text"] for row in read("wrong.csv")} == {f"'{evil}"}
 
