@@ -36,6 +36,7 @@ def run(output, *flags, absent=()):
     return done, list(map(json.loads, (output / "results.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_it_checks_and_measures_on_a_bare_machine(tmp_path):
     flags = "--tiny --seconds 3600 --parts check queries xl xl-fused"
     done, rows = run(tmp_path / "out", *flags.split(), absent=ABSENT)

@@ -71,6 +71,7 @@ def notebook(execute):
     return {tag: cell for cell in cells for tag in cell.metadata.get("tags", [])}
 
 
+@pytest.mark.slow
 def test_the_notebooks_example_gives_the_commands_numbers(notebook, folder, data_dir, tmp_path):
     script = blocks(ROOT / "docs/start/research.md")[-1][1]
     env = os.environ | AS_A_READER | {"FIDICL_DATA_DIR": str(data_dir.resolve())}
