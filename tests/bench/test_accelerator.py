@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pytest
 
 from benchmarks.accelerator import bare, check, parts
 from fidicl_jax.bench.workload import Workload
